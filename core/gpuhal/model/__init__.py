@@ -1,0 +1,1 @@
+"""Records, enums, errors and catalogues. No I/O. The public names are those in `gpuhal`."""

@@ -1,0 +1,122 @@
+"""Records to and from JSON values, driven by their type annotations."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from enum import Enum
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
+
+import attrs
+
+from gpuhal.model import enums
+from gpuhal.model.errors import InputError
+from gpuhal.model.pci import PciAddress
+
+T = TypeVar("T")
+Json = Any
+
+# What a value from a later release is read as.
+_UNKNOWN_MEMBER: dict[type, Enum] = {
+    enums.Reason: enums.Reason.DRIVER_ERROR,
+    enums.PluginState: enums.PluginState.FAILED,
+    enums.HealthState: enums.HealthState.UNKNOWN,
+    enums.Severity: enums.Severity.WARNING,
+    enums.Action: enums.Action.INSPECT,
+    enums.LinkPath: enums.LinkPath.UNKNOWN,
+    enums.ThrottleReason: enums.ThrottleReason.OTHER,
+}
+
+_DESCRIPTIONS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+
+
+def encode(value: object) -> Json:
+    """A record, or a collection of them, as values that `json.dumps` takes."""
+    if isinstance(value, Enum | PciAddress):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, datetime):
+        return value.astimezone(timezone.utc).isoformat().replace("+00:00", "Z")
+    if isinstance(value, Mapping):
+        return {str(key): encode(item) for key, item in value.items()}
+    if isinstance(value, frozenset | set):
+        return sorted(encode(item) for item in value)
+    if isinstance(value, tuple | list):
+        return [encode(item) for item in value]
+    return {
+        each.name: encode(getattr(value, each.name))
+        for each in attrs.fields(cast(Any, type(value)))
+    }
+
+
+def decode(record: type[T], data: Json, path: str) -> T:
+    """Build `record` from JSON values. An InputError names the key that is wrong."""
+    return cast(T, _decode(record, data, path))
+
+
+def _decode(kind: Any, data: Json, path: str) -> Any:
+    if kind in _DESCRIPTIONS:
+        return _scalar(kind, data, path)
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        (present,) = (each for each in arguments if each is not NoneType)
+        return None if data is None else _decode(present, data, path)
+    if origin in (tuple, frozenset):
+        _expect(isinstance(data, list), "a list", data, path)
+        return origin(_decode(arguments[0], item, f"{path}[{n}]") for n, item in enumerate(data))
+    if origin is Mapping:
+        _expect(isinstance(data, dict), "an object", data, path)
+        return {key: _decode(arguments[1], item, f"{path}.{key}") for key, item in data.items()}
+    if kind in (PciAddress, datetime) or issubclass(kind, Enum):
+        return _from_text(kind, _scalar(str, data, path), path)
+    return _record(kind, data, path)
+
+
+def _scalar(kind: type, data: Json, path: str) -> Any:
+    fits = type(data) is kind or (kind is float and type(data) is int)
+    finite = type(data) is not float or math.isfinite(data)
+    _expect(fits and finite, _DESCRIPTIONS[kind], data, path)
+    return data
+
+
+def _from_text(kind: Any, text: str, path: str) -> Any:
+    try:
+        if kind is PciAddress:
+            return PciAddress.parse(text)
+        if kind is datetime:
+            moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
+            return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+        return kind(text)
+    except ValueError as error:
+        if kind in _UNKNOWN_MEMBER:
+            return _UNKNOWN_MEMBER[kind]
+        raise InputError(f"{path}: {error}") from None
+
+
+def _record(kind: type, data: Json, path: str) -> Any:
+    _expect(isinstance(data, dict), "an object", data, path)
+    values = {}
+    for name, annotation, required in _layout(kind):
+        if name in data:
+            values[name] = _decode(annotation, data[name], f"{path}.{name}")
+        elif required:
+            raise InputError(f'{path}: the key "{name}" is missing')
+    return kind(**values)
+
+
+@cache
+def _layout(kind: Any) -> tuple[tuple[str, Any, bool], ...]:
+    hints = get_type_hints(kind)
+    return tuple(
+        (each.name, hints[each.name], each.default is attrs.NOTHING) for each in attrs.fields(kind)
+    )
+
+
+def _expect(holds: bool, expected: str, data: Json, path: str) -> None:
+    if not holds:
+        raise InputError(f"{path}: expected {expected}, found {reprlib.repr(data)}")

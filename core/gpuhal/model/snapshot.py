@@ -1,0 +1,75 @@
+"""A whole machine at one moment, and its JSON form."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+
+from attrs import field, fields, frozen
+
+from gpuhal.model import codec
+from gpuhal.model.enums import HealthState, ThrottleReason
+from gpuhal.model.errors import InputError
+from gpuhal.model.frozen import freeze
+from gpuhal.model.health import Health
+from gpuhal.model.records import Affinity, Board, DeviceInfo, Link, PluginStatus, Process
+from gpuhal.model.sample import Missing
+
+FORMAT = 1
+
+
+@frozen(kw_only=True)
+class DeviceSnapshot(DeviceInfo):
+    """A device's identity and what was read from it. `None` means that it could not be read."""
+
+    partitions: tuple[DeviceSnapshot, ...] = ()
+    metrics: Mapping[str, float] = field(factory=dict, converter=freeze)
+    missing: Mapping[str, Missing] = field(factory=dict, converter=freeze)
+    health: Health = field(default=Health(HealthState.UNKNOWN))
+    processes: tuple[Process, ...] | None = None
+    throttle_reasons: frozenset[ThrottleReason] | None = None
+    affinity: Affinity | None = None
+    board: Board | None = None
+    memory_shared: bool | None = None
+
+    @property
+    def info(self) -> DeviceInfo:
+        """The identity alone, as a live device gives it."""
+        return DeviceInfo(**identity_fields(self))
+
+
+def identity_fields(info: DeviceInfo) -> dict[str, codec.Json]:
+    return {each.name: getattr(info, each.name) for each in fields(DeviceInfo)}
+
+
+@frozen(kw_only=True)
+class Snapshot:
+    taken_at: datetime
+    hostname: str | None = None
+    gpuhal_version: str | None = None
+    plugins: tuple[PluginStatus, ...] = ()
+    devices: tuple[DeviceSnapshot, ...]
+    links: tuple[Link, ...] = ()
+
+    def to_json(self, *, indent: int | None = 2) -> str:
+        return json.dumps({"format": FORMAT, **codec.encode(self)}, indent=indent, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Snapshot:
+        """Read any format up to this release's. Unknown keys and enum values are tolerated."""
+        try:
+            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"not a whole JSON document: {error}") from None
+        if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+            raise InputError('not a gpuhal snapshot: it has no "format" number')
+        if data["format"] > FORMAT:
+            raise InputError(
+                f"the snapshot has format {data['format']}, and this gpuhal reads up to "
+                f"format {FORMAT}: upgrade gpuhal"
+            )
+        try:
+            return codec.decode(cls, data, "snapshot")
+        except RecursionError:
+            raise InputError("snapshot: the partitions are nested too deeply") from None
