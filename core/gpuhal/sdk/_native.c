@@ -1,0 +1,133 @@
+/* Runs the C calls of one sample with the GIL given up once. runner.py builds the plan. */
+
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+/* Passing every integer and pointer as a 64-bit word is right on these two ABIs. */
+#if !defined(__LP64__) || !(defined(__x86_64__) || defined(__aarch64__))
+#error "only for x86-64 and AArch64; gpuhal uses its Python path elsewhere"
+#endif
+
+#define MOST_ARGUMENTS 6
+#define EXACT_IN_A_DOUBLE 9007199254740992.0 /* 2 ** 53 */
+
+typedef uint64_t word;
+
+struct call {
+    int (*function)(word, word, word, word, word, word);
+    int *status;
+    word count;
+    const void *cells[MOST_ARGUMENTS];
+    word sizes[MOST_ARGUMENTS];
+};
+
+struct value {
+    const int *status;
+    const void *cell;
+    word type; /* the code that ctypes gives it */
+    word size;
+    int64_t multiplier;
+    double divisor, low, high;
+};
+
+static word unsigned_at(const void *cell, word size)
+{
+    switch (size) {
+    case 1: { uint8_t v; memcpy(&v, cell, 1); return v; }
+    case 2: { uint16_t v; memcpy(&v, cell, 2); return v; }
+    case 4: { uint32_t v; memcpy(&v, cell, 4); return v; }
+    default: { uint64_t v; memcpy(&v, cell, 8); return v; }
+    }
+}
+
+static void make_call(const struct call *call)
+{
+    word a[MOST_ARGUMENTS] = {0};
+    for (word i = 0; i < call->count; i++)
+        a[i] = unsigned_at(call->cells[i], call->sizes[i]);
+    *call->status = call->function(a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+
+/* A new reference; or NULL, with no exception set, for a value that Python must look at. */
+static PyObject *plain_value(const struct value *value)
+{
+    word bits = unsigned_at(value->cell, value->size);
+    word sign = (word)1 << (8 * value->size - 1);
+    int whole = value->type != 'f' && value->type != 'd';
+    double raw;
+
+    if (value->type == 'f') {
+        float single;
+        memcpy(&single, value->cell, sizeof single);
+        raw = single;
+    } else if (value->type == 'd') {
+        memcpy(&raw, value->cell, sizeof raw);
+    } else if (value->type >= 'a') { /* lower case is signed */
+        raw = (double)(int64_t)((bits ^ sign) - sign);
+    } else if (value->size >= 4 && bits == (sign | (sign - 1))) {
+        return NULL; /* all bits set: a placeholder */
+    } else {
+        raw = (double)bits;
+    }
+
+    double scaled = value->divisor != 0 ? raw / value->divisor : raw * (double)value->multiplier;
+    if (!(scaled >= value->low && scaled <= value->high))
+        return NULL;
+    if (whole && (fabs(raw) >= EXACT_IN_A_DOUBLE || fabs(scaled) >= EXACT_IN_A_DOUBLE))
+        return NULL;
+    if (whole && value->divisor == 0)
+        return PyLong_FromLongLong((long long)scaled);
+    return PyFloat_FromDouble(scaled);
+}
+
+/* run(calls, values, names, keep_alive) -> {name: value} */
+static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
+{
+    char *calls, *values;
+    Py_ssize_t calls_size, values_size;
+    (void)module;
+
+    if (count != 4) {
+        PyErr_SetString(PyExc_TypeError, "run takes four arguments");
+        return NULL;
+    }
+    if (PyBytes_AsStringAndSize(arguments[0], &calls, &calls_size) < 0 ||
+        PyBytes_AsStringAndSize(arguments[1], &values, &values_size) < 0)
+        return NULL;
+
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; i < (size_t)calls_size / sizeof(struct call); i++)
+        make_call((const struct call *)calls + i);
+    Py_END_ALLOW_THREADS
+
+    PyObject *found = PyDict_New();
+    for (size_t i = 0; found && i < (size_t)values_size / sizeof(struct value); i++) {
+        const struct value *value = (const struct value *)values + i;
+        PyObject *number = *value->status ? NULL : plain_value(value);
+        if (number) {
+            PyObject *name = PyTuple_GetItem(arguments[2], (Py_ssize_t)i);
+            if (!name || PyDict_SetItem(found, name, number) < 0)
+                Py_CLEAR(found);
+            Py_DECREF(number);
+        } else if (PyErr_Occurred()) {
+            Py_CLEAR(found);
+        }
+    }
+    return found;
+}
+
+static PyMethodDef methods[] = {
+    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Run one sample's calls."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "gpuhal.sdk._native", .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    return PyModuleDef_Init(&definition);
+}

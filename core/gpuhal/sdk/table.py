@@ -1,0 +1,87 @@
+"""The `Metric` part of a device, made from its rows."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from gpuhal.model.enums import Reason
+from gpuhal.model.errors import NotSupported, unknown_name
+from gpuhal.model.metrics import METRICS
+from gpuhal.model.sample import Sample
+from gpuhal.sdk.rows import Group, Row
+from gpuhal.sdk.sampler import TableSampler
+
+_MAY_PASS = {Reason.DEVICE_LOST, Reason.TIMEOUT, Reason.DRIVER_ERROR}
+
+
+class ReadTable:
+    """`rows` is called on first use, and again if it raised. Only a simulator passes a `clock`."""
+
+    def __init__(
+        self,
+        rows: Callable[[], Iterable[Row | Group]],
+        *,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        self._rows = rows
+        self._clock = clock
+        self._index: dict[str, list[Row | Group]] | None = None
+        self._probed: dict[Row | Group, frozenset[str]] = {}
+        self._constants: dict[Row, Any] = {}
+
+    def supported(self) -> frozenset[str]:
+        return frozenset(
+            name
+            for name, sources in self._sources().items()
+            if any(name in self._supported_by(source) for source in sources)
+        )
+
+    def sampler(self, names: Iterable[str]) -> TableSampler:
+        wanted, index = list(dict.fromkeys(names)), self._sources()
+        chosen: dict[Row | Group, list[str]] = {}
+        for name in wanted:
+            if name in index:
+                *preferred, last = index[name]
+                source = next(
+                    (each for each in preferred if name in self._supported_by(each)), last
+                )
+                chosen.setdefault(source, []).append(name)
+        return TableSampler(wanted, chosen, self._constants, self._clock)
+
+    def read(self, names: Iterable[str], window_seconds: float = 0) -> Sample:
+        with self.sampler(names) as sampler:
+            if window_seconds:
+                sampler.read()
+                time.sleep(window_seconds)
+            return sampler.read()
+
+    def _sources(self) -> dict[str, list[Row | Group]]:
+        if self._index is None:
+            index: dict[str, list[Row | Group]] = {}
+            for source in self._rows():
+                for name in source.metrics:
+                    if name not in METRICS and "." not in name:
+                        raise unknown_name("metric", name, METRICS)
+                    index.setdefault(name, []).append(source)
+            self._index = index
+        return self._index
+
+    def _supported_by(self, source: Row | Group) -> Collection[str]:
+        if source in self._probed:
+            return self._probed[source]
+        if isinstance(source, Group):
+            try:
+                names = frozenset(source.supported())
+            except NotSupported:
+                names = frozenset()
+        else:
+            listed = list(source.metrics)
+            sample = TableSampler(listed, {source: listed}, self._constants, self._clock).read()
+            reasons = {name: missing.reason for name, missing in sample.missing.items()}
+            names = frozenset(name for name in listed if reasons.get(name) != Reason.NOT_SUPPORTED)
+            if _MAY_PASS.intersection(reasons.values()):
+                return names
+        self._probed[source] = names
+        return names
