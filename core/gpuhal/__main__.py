@@ -1,0 +1,3 @@
+from gpuhal.cli import main
+
+raise SystemExit(main())

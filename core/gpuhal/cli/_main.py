@@ -1,0 +1,128 @@
+"""Finds the command, and turns errors into messages and exit codes.
+
+A command's module has `configure(parser)` and `run(arguments) -> exit code`.
+Only the module of the command that runs is imported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from gpuhal.cli._output import message
+from gpuhal.model.errors import GpuHalError, NoSuchDevice
+from gpuhal.model.version import VERSION
+
+DEFAULT_TIMEOUT_SECONDS = 15
+
+COMMANDS = {
+    "list": "list the devices (the default)",
+    "info": "show everything about a device",
+    "query": "print chosen metrics as CSV or JSON Lines",
+    "watch": "show a live table",
+    "metrics": "show the metric catalogue and what each device supports",
+    "topology": "show how the devices are joined",
+    "processes": "list the processes that use the devices",
+    "health": "check the devices; exits 1 if one has failed",
+    "events": "print Xid, ECC and clock events as they come",
+    "set": "show or change settings",
+    "snapshot": "print the whole machine as JSON",
+    "doctor": "say what each plugin looked for and found, and what to do",
+    "conformance": "check a plugin and its devices against the rules",
+    "new-plugin": "write a new plugin package",
+    "run": "run a command on leased devices",
+    "leases": "show who has which device",
+    "serve": "serve metrics for Prometheus",
+    "export": "write a scheduler's configuration",
+    "fleet": "compare the nodes of a Ray cluster",
+}
+
+
+def _add_host_options(parser: argparse.ArgumentParser, suffix: str) -> None:
+    parser.add_argument(
+        "-p",
+        "--plugin",
+        dest=f"plugins{suffix}",
+        action="append",
+        default=[],
+        metavar="NAME[:ARGUMENT]",
+        help="use this plugin, as in -p mock:dgx-h100; repeatable",
+    )
+    parser.add_argument(
+        "--timeout",
+        dest=f"timeout{suffix}",
+        type=float,
+        metavar="SECONDS",
+        help=f"how long a driver may take to answer (default: {DEFAULT_TIMEOUT_SECONDS})",
+    )
+    parser.add_argument(
+        "--in-process",
+        dest=f"in_process{suffix}",
+        action="store_true",
+        help="call drivers directly, with no worker process and no timeout",
+    )
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gpuhal",
+        usage="%(prog)s [-p PLUGIN]... [--timeout SECONDS] [COMMAND ...]",
+        description="Every vendor's GPUs behind one command.",
+        epilog="commands:\n" + "\n".join(f"  {name:<13}{what}" for name, what in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"gpuhal {VERSION}")
+    _add_host_options(parser, "_before")
+    return parser
+
+
+def _command_position(words: Sequence[str]) -> int:
+    position = 0
+    while position < len(words) and words[position].startswith("-"):
+        position += 2 if words[position] in ("-p", "--plugin", "--timeout") else 1
+    return min(position, len(words))
+
+
+def _run(words: Sequence[str]) -> int:
+    top, position = _top_parser(), _command_position(words)
+    before, passed_on = top.parse_known_args(words[:position])
+    name, *rest = words[position:] or ["list"]
+    if name not in COMMANDS:
+        from gpuhal.model.errors import unknown_name
+
+        top.error(str(unknown_name("command", name, COMMANDS)))
+    command = import_module(f"gpuhal.cli.{name.replace('-', '_')}")
+    parser = argparse.ArgumentParser(
+        prog=f"gpuhal {name}", description=command.__doc__, allow_abbrev=False
+    )
+    command.configure(parser)
+    _add_host_options(parser, "")
+    arguments = parser.parse_args([*passed_on, *rest])
+    arguments.plugins = before.plugins_before + arguments.plugins
+    arguments.in_process |= before.in_process_before
+    timeouts = arguments.timeout, before.timeout_before, DEFAULT_TIMEOUT_SECONDS
+    arguments.timeout = next(timeout for timeout in timeouts if timeout is not None)
+    code = int(command.run(arguments))
+    sys.stdout.flush()
+    return code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has what it wanted, as with `| head`. Python flushes once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ValueError, NoSuchDevice, OSError) as error:
+        message(str(error))
+        return 2
+    except GpuHalError as error:
+        message(str(error))
+        return 1

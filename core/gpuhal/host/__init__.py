@@ -1,0 +1,1 @@
+"""Plugin discovery, the host and its devices, and isolation. See `gpuhal.open`."""

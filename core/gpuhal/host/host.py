@@ -1,0 +1,214 @@
+"""The machine's devices, from every plugin that was opened."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timezone
+from typing import TypeVar
+
+from gpuhal.host.device import HostedDevice
+from gpuhal.host.lifetime import Gate
+from gpuhal.host.parts import check_seconds, hosted_by, known_names, link_from_sysfs
+from gpuhal.host.plugin import Plugin
+from gpuhal.host.requests import Request
+from gpuhal.host.sampling import PATIENCE_SECONDS
+from gpuhal.model.errors import Closed, GpuHalError, NoSuchDevice
+from gpuhal.model.metrics import MetricSpec
+from gpuhal.model.pci import PciAddress
+from gpuhal.model.records import Link, PluginStatus
+from gpuhal.model.settings import SettingSpec
+from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
+from gpuhal.model.version import VERSION
+from gpuhal.protocols import Device
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`work` for each item at once, on daemon threads, so that exit never waits for one."""
+    outcomes: dict[int, R] = {}
+    failures: list[BaseException] = []
+
+    def run(index: int) -> None:
+        try:
+            outcomes[index] = work(items[index])
+        except BaseException as error:
+            failures.append(error)
+
+    threads = [threading.Thread(target=run, args=(n,), daemon=True) for n in range(1, len(items))]
+    for thread in threads:
+        thread.start()
+    if items:
+        outcomes[0] = work(items[0])
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+    return [outcomes[index] for index in range(len(items))]
+
+
+class Host:
+    """Made by `gpuhal.open`. Close it, or use it in a `with` block."""
+
+    def __init__(
+        self,
+        *,
+        _gate: Gate,
+        _statuses: Sequence[PluginStatus],
+        _devices: Mapping[Plugin, Sequence[HostedDevice]],
+        _catalogue: Mapping[str, MetricSpec],
+        _settings: Mapping[str, SettingSpec],
+        _timeout: float | None,
+    ) -> None:
+        self._gate = _gate
+        self._statuses = tuple(_statuses)
+        self._by_plugin = _devices
+        self._devices = tuple(itertools.chain.from_iterable(_devices.values()))
+        self._catalogue = _catalogue
+        self._settings = _settings
+        self._timeout = _timeout
+
+    @property
+    def plugins(self) -> tuple[PluginStatus, ...]:
+        return self._statuses
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """The physical chips, fixed at open. One that cannot be read stays, as `failed`."""
+        return self._devices
+
+    @property
+    def metric_catalogue(self) -> Mapping[str, MetricSpec]:
+        """`gpuhal.METRICS`, and the open plugins' own metrics."""
+        return self._catalogue
+
+    @property
+    def setting_catalogue(self) -> Mapping[str, SettingSpec]:
+        """`gpuhal.SETTINGS`, and the open plugins' own settings."""
+        return self._settings
+
+    def device(self, key: int | str | PciAddress) -> Device:
+        """By position, id, UUID, PCI address or unique prefix of an id. Partitions by id only."""
+        self._gate.check()
+        if isinstance(key, int) and not isinstance(key, bool):
+            found = list(self._devices[key : key + 1]) if key >= 0 else []
+        elif isinstance(key, str | PciAddress):
+            found = _matching(str(key), self._devices, by_address=True) or _matching(
+                str(key), self._partitions(), by_address=False
+            )
+        else:
+            raise TypeError(f"a device is named by an int, a str or a PciAddress, not {key!r}")
+        if len(found) > 1:
+            ids = ", ".join(device.info.id for device in found[:3])
+            raise NoSuchDevice(f"{str(key)!r} is ambiguous: it matches {len(found)} ({ids}...)")
+        if not found:
+            raise NoSuchDevice(f"no device is {str(key)!r}; this host has {len(self._devices)}")
+        return found[0]
+
+    def link(self, a: Device | int | str, b: Device | int | str) -> Link:
+        """How any two devices are joined. Where no plugin can say, it answers from sysfs."""
+        first, second = self._hosted(a), self._hosted(b)
+        try:
+            return first.topology.link(second)
+        except Closed:
+            raise
+        except GpuHalError:
+            return link_from_sysfs(first, second)
+
+    def environment(self, devices: Iterable[Device | int | str]) -> dict[str, str]:
+        """The variables that confine a job to these devices, which share a vendor and a plugin."""
+        chosen = [self._hosted(device) for device in devices]
+        if len({(device._plugin, device.info.vendor) for device in chosen}) != 1:
+            raise ValueError("a job is confined to one or more devices of a single vendor")
+        request = Request(None, "environment", tuple(device._ref for device in chosen))
+        return dict(chosen[0]._plugin.channel.call(request))
+
+    def snapshot(
+        self, metrics: Iterable[str] | None = None, *, window_seconds: float = 0
+    ) -> Snapshot:
+        """Read every device and link, with `metrics`, or else the cheap ones.
+
+        Rates cover the time since the last snapshot of the same metrics, or `window_seconds`.
+        """
+        self._gate.check()
+        check_seconds("window_seconds", window_seconds)
+        names = None if metrics is None else known_names("metric", metrics, self._catalogue)
+        if window_seconds:
+            self._survey(names)
+            time.sleep(window_seconds)
+        taken_at = datetime.now(timezone.utc).replace(microsecond=0)
+        surveys = self._survey(names)
+        self._gate.check()
+        links = {(link.a, link.b): link for _, found in surveys for link in found}
+        return Snapshot(
+            taken_at=taken_at,
+            hostname=os.uname().nodename if hasattr(os, "uname") else None,
+            gpuhal_version=VERSION,
+            plugins=self._statuses,
+            devices=tuple(device for devices, _ in surveys for device in devices),
+            links=tuple(
+                links.get((a.info.id, b.info.id)) or link_from_sysfs(a, b)
+                for a, b in itertools.combinations(self._devices, 2)
+            ),
+        )
+
+    def close(self) -> None:
+        if self._gate.close():
+            self._gate.drain(PATIENCE_SECONDS)
+            for plugin in self._by_plugin:
+                plugin.channel.close()
+
+    def __enter__(self) -> Host:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _hosted(self, device: Device | int | str) -> HostedDevice:
+        named = isinstance(device, int | str | PciAddress)
+        return hosted_by(self._gate, self.device(device) if named else device)  # type: ignore[arg-type]
+
+    def _partitions(self) -> list[HostedDevice]:
+        found: list[HostedDevice] = []
+        for device in self._devices:
+            with contextlib.suppress(GpuHalError):
+                found += device.partitions()
+        return found
+
+    def _survey(
+        self, names: tuple[str, ...] | None
+    ) -> list[tuple[list[DeviceSnapshot], list[Link]]]:
+        deadline = time.monotonic() + (self._timeout or math.inf)
+
+        def read(plugin: Plugin) -> tuple[list[DeviceSnapshot], list[Link]]:
+            devices = self._by_plugin[plugin]
+            wanted = plugin.snapshot_metrics if names is None else names
+            requests = [Request(device._ref, "snapshot", (wanted,)) for device in devices]
+            requests.append(Request(None, "links", tuple(device._ref for device in devices)))
+            *results, links = plugin.channel.call_each(requests, deadline)
+            pairs = zip(devices, results, strict=True)
+            read = [device._in_snapshot(result, wanted) for device, result in pairs]
+            return read, [] if isinstance(links, GpuHalError) else links
+
+        plugins = [plugin for plugin, devices in self._by_plugin.items() if devices]
+        return side_by_side(read, plugins) if self._timeout else [read(each) for each in plugins]
+
+
+def _matching(key: str, devices: Sequence[HostedDevice], *, by_address: bool) -> list[HostedDevice]:
+    address, folded = None, key.casefold()
+    with contextlib.suppress(ValueError):
+        address = PciAddress.parse(key) if by_address else None
+    tests: tuple[Callable[[HostedDevice], object], ...] = (
+        lambda device: device.info.id == key,
+        lambda device: device.info.uuid == key,
+        lambda device: address and device.info.pci_address == address,
+        lambda device: key and device.info.id.casefold().startswith(folded),
+    )
+    return next(filter(None, (list(filter(test, devices)) for test in tests)), [])
