@@ -21,8 +21,9 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
             old = os.stat(path)
         except FileNotFoundError:
             old = None
-        if old and (not stat.S_ISREG(old.st_mode) or _is_a_descriptor(Path(path))):
-            with open(path, "ab") as stream:
+        descriptor = _own_descriptor(Path(path)) if old else None
+        if descriptor is not None or (old and not stat.S_ISREG(old.st_mode)):
+            with open(path if descriptor is None else os.dup(descriptor), "wb") as stream:
                 stream.write(data)
             return
         if not os.path.basename(path):
@@ -34,16 +35,16 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def _is_a_descriptor(path: Path) -> bool:
-    """Whether the path leads through /dev/fd, to a file that a shell may be writing to as well."""
+def _own_descriptor(path: Path) -> int | None:
+    """The descriptor that a path such as /dev/stdout names. Reopening it would lose its offset."""
     for _ in range(_MOST_LINKS):
-        folder = Path(os.path.realpath(path.parent))
-        if folder.name == "fd" and folder.parts[1] in ("dev", "proc"):
-            return True
+        folder = os.path.realpath(path.parent)
+        if folder == os.path.realpath("/dev/fd") and path.name.isdecimal():
+            return int(path.name)
         if not path.is_symlink():
             break
-        path = folder / os.readlink(path)
-    return False
+        path = Path(folder, os.readlink(path))
+    return None
 
 
 def _replace(target: Path, data: bytes, old: os.stat_result | None) -> None:
