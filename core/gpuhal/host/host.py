@@ -131,20 +131,28 @@ class Host:
         return dict(chosen[0]._plugin.channel.call(request))
 
     def snapshot(
-        self, metrics: Iterable[str] | None = None, *, window_seconds: float = 0
+        self,
+        metrics: Iterable[str] | None = None,
+        *,
+        window_seconds: float = 0,
+        timeout: float | None = None,
     ) -> Snapshot:
         """Read every device and link, with `metrics`, or else the cheap ones.
 
         Rates cover the time since the last snapshot of the same metrics, or `window_seconds`.
+        On an isolated host, `timeout` shortens the host's own for this snapshot.
         """
         self._gate.check()
         check_seconds("window_seconds", window_seconds)
         names = None if metrics is None else known_names("metric", metrics, self._catalogue)
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+        seconds = min(timeout or math.inf, self._timeout or math.inf)
         if window_seconds:
-            self._survey(names)
+            self._survey(names, seconds)
             time.sleep(window_seconds)
         taken_at = datetime.now(timezone.utc).replace(microsecond=0)
-        surveys = self._survey(names)
+        surveys = self._survey(names, seconds)
         self._gate.check()
         links = {(link.a, link.b): link for _, found in surveys for link in found}
         return Snapshot(
@@ -183,9 +191,9 @@ class Host:
         return found
 
     def _survey(
-        self, names: tuple[str, ...] | None
+        self, names: tuple[str, ...] | None, seconds: float
     ) -> list[tuple[list[DeviceSnapshot], list[Link]]]:
-        deadline = time.monotonic() + (self._timeout or math.inf)
+        deadline = time.monotonic() + seconds
 
         def read(plugin: Plugin) -> tuple[list[DeviceSnapshot], list[Link]]:
             devices = self._by_plugin[plugin]

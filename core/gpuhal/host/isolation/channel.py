@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuhal.host.discovery import PluginSpec
-from gpuhal.host.isolation.process import Exchange, Launch
+from gpuhal.host.isolation.process import Launch, Worker
 from gpuhal.host.isolation.quarantine import Quarantine
 from gpuhal.host.isolation.supervisor import Supervisor
 from gpuhal.host.lifetime import Gate
@@ -23,7 +23,8 @@ from gpuhal.model.errors import Closed, DeviceTimeout, GpuHalError
 from gpuhal.model.sample import Sample
 
 _CLOSE_SECONDS = 1
-_RESTART_GRACE_SECONDS = 0.7  # past the deadline, to read the other devices after a late crash
+_PING_SECONDS = 0.25
+_RESTART_GRACE_SECONDS = 0.7  # past the deadline, to read the other devices in a new worker
 _GUILTY = 2  # strikes: two for a crash in the call's own thread, one for an unexplained death
 
 
@@ -64,12 +65,9 @@ class IsolatedChannel:
         while True:
             self._gate.check()
             unanswered = self._admissible(requests, results)
-            if unanswered and self._round(unanswered, results, strikes, deadline):
-                deadline = (
-                    latest if deadline - time.monotonic() < _RESTART_GRACE_SECONDS else deadline
-                )
-                continue
-            return [results[index] for index in range(len(requests))]
+            if not (unanswered and self._round(unanswered, results, strikes, deadline)):
+                return [results[index] for index in range(len(requests))]
+            deadline = latest
 
     def _admissible(
         self, requests: Sequence[Request], results: dict[int, Any]
@@ -119,20 +117,25 @@ class IsolatedChannel:
                 if strikes[index] >= _GUILTY or request.operation in WRITES:
                     results[index] = self._quarantine.crashed(request, death.cause)
             return True
-        for n, timeout in self._timeouts(exchange, requests).items():
-            results[indices[n]] = timeout
-        return False
-
-    def _timeouts(self, exchange: Exchange, requests: Sequence[Request]) -> dict[int, GpuHalError]:
-        stuck, answered = exchange.under_way(), set(exchange.results)
-        errors = {n: self._quarantine.hung(requests[n], exchange, n) for n in stuck}
+        stuck = exchange.under_way()
+        for n in stuck:
+            results[indices[n]] = self._quarantine.hung(requests[n], exchange, n)
         if not stuck:
             exchange.abandon()
-        for n, (ref, *_) in enumerate(requests):
-            if n not in answered and n not in errors:
-                message = f"the worker did not reach this call within {self._timeout:g} s"
-                errors[n] = DeviceTimeout(message, device=ref.id if ref else None)
-        return errors
+        if self._is_frozen(exchange.worker):
+            self._supervisor.replace(exchange.worker)
+            return True
+        for index, (ref, *_) in unanswered.items():
+            message = f"the worker did not reach this call within {exchange.seconds:.1f} s"
+            results.setdefault(index, DeviceTimeout(message, device=ref.id if ref else None))
+        return False
+
+    @staticmethod
+    def _is_frozen(worker: Worker) -> bool:
+        """Whether a stuck call holds the GIL, and with it every other device."""
+        ping = worker.ask([Request(None, "ping")], time.monotonic() + _PING_SECONDS)
+        ping.abandon()
+        return not ping.complete
 
     def sampler(self, ref: Ref, names: tuple[str, ...]) -> RemoteSampler:
         self.free_dropped_samplers()

@@ -56,16 +56,18 @@ class Exchange:
 
     def __init__(self, worker: Worker, requests: Sequence[Request], deadline: float) -> None:
         self.worker = worker
+        self.seconds = max(deadline - time.monotonic(), 0)
         self.results: dict[int, Any] = {}
-        self.broken = False
+        self.broken = self._sent = False
         self._count = len(requests)
         self._threads: dict[int, int] = {}
         self._lock = threading.Lock()
         self._connection: _Connection | None = None
         try:
             self._connection = worker.connect()
-            message = [tuple(request) for request in requests], deadline - time.monotonic()
+            message = [tuple(request) for request in requests], self.seconds
             self._connection.send(message, deadline + 0.5)
+            self._sent = True
         except (EOFError, OSError):
             self.broken = True
             self.abandon()
@@ -77,7 +79,7 @@ class Exchange:
     def under_way(self) -> dict[int, int | None]:
         """The requests that began and have no answer, each with its thread if that is known."""
         if self._count == 1:
-            return {} if self.results else {0: self._threads.get(0)}
+            return {0: self._threads.get(0)} if self._sent and not self.results else {}
         return {n: thread for n, thread in self._threads.items() if n not in self.results}
 
     def collect(self, deadline: float) -> None:

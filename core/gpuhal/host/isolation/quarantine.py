@@ -43,7 +43,7 @@ class _Case:
             return False
         exchange, index = self.stuck_in
         exchange.collect(0)
-        return index in exchange.results or exchange.broken or exchange.worker.death is not None
+        return index in exchange.results
 
 
 def _peers(request: Request) -> Iterator[Ref]:
@@ -85,7 +85,7 @@ class Quarantine:
         # A call about several devices does not show which of them is stuck.
         about_one = request.ref is not None and not any(_peers(request))
         scope = _own_scope(request)
-        message = f"{request.operation} did not return within {self._timeout:g} s"
+        message = f"{request.operation} did not return within {exchange.seconds:.1f} s"
         delay = _FIRST_RETRY_AFTER_HANG_SECONDS
         case = _Case(request, message, delay, time.monotonic() + delay, (exchange, index))
         return self._admit((scope[0], None) if about_one else scope, case)
@@ -144,6 +144,7 @@ class Quarantine:
             return case.due - time.monotonic()
         if self._open_case(scope) is case and self._works_again(case.request):
             if case.stuck_in and not case.has_returned():
+                # The others that it held stay set aside until each has passed its own retry.
                 self._supervisor.replace(case.stuck_in[0].worker)
             self._discharge(scope, case)
         case.delay = min(case.delay * 2, _LONGEST_RETRY_SECONDS)

@@ -75,6 +75,8 @@ class _Server:
             if request.operation == "start":
                 self._session = Session(PluginSpec(*request.arguments))
                 return self._session.start()
+            if request.operation == "ping":
+                return None
             if request.operation == "close":
                 self._session.close()
                 sys.stdout.flush()
