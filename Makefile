@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 
-.PHONY: run test test-integration clean
+.PHONY: run test test-integration test-asan clean
 
 run: $(VENV)/.gpuhal
 	@$(VENV)/bin/python examples/first_look.py
@@ -11,6 +11,9 @@ test: $(VENV)/.tox
 
 test-integration: $(VENV)/.tox
 	$(VENV)/bin/tox run -e integration
+
+test-asan: $(VENV)/.tox
+	$(VENV)/bin/tox run -e asan
 
 clean:
 	rm -rf $(VENV) .tox build dist *.egg-info core/gpuhal/sdk/*.so

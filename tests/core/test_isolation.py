@@ -1,0 +1,274 @@
+"""Hangs and crashes in a real worker process. Deadlines are generous: nothing here is a timing."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import gpuhal
+
+TIMEOUT = 3
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def worker_pid(host, device=0):
+    return host.devices[device].metrics.read(["toy.pid_count"])["toy.pid_count"]
+
+
+def states(host):
+    return [device.health.state for device in host.snapshot().devices]
+
+
+def faulty_calls(folder):
+    log = folder / "log"
+    return log.read_text().splitlines() if log.exists() else []
+
+
+@pytest.fixture
+def host(toy):
+    with gpuhal.open(toy, timeout=TIMEOUT, writable=True) as host:
+        yield host
+
+
+def test_a_hang_costs_one_device_until_its_call_returns(host, tmp_path):
+    worker = worker_pid(host)
+    (tmp_path / "power.1").write_text("hang")
+    snapshot = host.snapshot()
+    assert [it.metrics.get("power_watts") for it in snapshot.devices] == [71.5, None, 73.5, 74.5]
+    stuck = snapshot.devices[1]
+    assert (stuck.health.state, stuck.health.findings[0].code) == ("failed", "unresponsive")
+    assert stuck.missing["power_watts"].reason == "timeout"
+    assert [link.direct_links for link in snapshot.links] == [None, 2, 2, None, None, 2]
+
+    for _ in range(20):
+        with pytest.raises(gpuhal.DeviceTimeout, match="TOY-1abc"):
+            host.devices[1].processes()
+        assert states(host) == ["ok", "failed", "ok", "ok"]
+    assert sum(line.startswith(f"{worker} ") for line in faulty_calls(tmp_path)) == 1
+
+    (tmp_path / "power.1").unlink()
+    eventually(lambda: states(host) == ["ok"] * 4)
+    assert worker_pid(host) == worker
+
+
+def test_a_call_that_never_returns_is_left_behind_once_the_fault_has_passed(host, tmp_path):
+    worker = worker_pid(host)
+    (tmp_path / "power.1").write_text("hang for good")
+    assert states(host) == ["ok", "failed", "ok", "ok"]
+    (tmp_path / "power.1").unlink()
+    eventually(lambda: states(host) == ["ok"] * 4)
+    eventually(lambda: not is_running(worker))
+
+
+def test_a_hang_that_holds_the_gil_still_costs_one_device(host, tmp_path):
+    (tmp_path / "power.1").write_text("hang with the GIL")
+    assert states(host)[:2] == ["ok", "failed"]
+    eventually(lambda: states(host) == ["ok", "failed", "ok", "ok"])
+    pids = {int(line.split()[0]) for line in faulty_calls(tmp_path)}
+    assert sum(map(is_running, pids)) <= 1
+
+
+def test_a_snapshot_can_be_given_less_time_than_the_host(toy, tmp_path):
+    with gpuhal.open(toy, timeout=600) as host:
+        (tmp_path / "power.1").write_text("hang")
+        assert "within 2.0 s" in host.snapshot(timeout=2).devices[1].missing["power_watts"].detail
+
+
+def test_a_hang_in_a_link_fails_no_device(host, tmp_path):
+    (tmp_path / "link.2").write_text("hang")
+    snapshot = host.snapshot()
+    assert [device.health.state for device in snapshot.devices] == ["ok"] * 4
+    assert {link.direct_links for link in snapshot.links} == {None}
+    (tmp_path / "link.2").unlink()
+    eventually(lambda: {link.direct_links for link in host.snapshot().links} == {2})
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("crash", "Segmentation"), ("exit", "status 3")])
+def test_a_crash_costs_one_device_in_the_same_snapshot(toy, tmp_path, fault, cause):
+    with gpuhal.open(toy, timeout=60) as host:
+        sampler = host.devices[3].metrics.sampler(["power_watts"])
+        sampler.read()
+        (tmp_path / "power.1").write_text(fault)
+        snapshot = host.snapshot()
+        assert [it.health.state for it in snapshot.devices] == ["ok", "failed", "ok", "ok"]
+        assert cause in snapshot.devices[1].missing["power_watts"].detail
+        assert sampler.read()["power_watts"] == 74.5
+
+        worker, crashes = worker_pid(host), len(faulty_calls(tmp_path))
+        eventually(lambda: len(faulty_calls(tmp_path)) > crashes)  # tried again, elsewhere
+        assert states(host) == ["ok", "failed", "ok", "ok"]
+        assert worker_pid(host) == worker
+
+        (tmp_path / "power.1").unlink()
+        eventually(lambda: states(host) == ["ok"] * 4)
+
+
+def test_a_crash_is_not_blamed_on_calls_beside_it(toy, tmp_path):
+    with gpuhal.open(toy, timeout=60) as host:
+        events = []
+        waiter = threading.Thread(target=lambda: events.append(host.devices[0].events.wait(60)))
+        waiter.start()
+        (tmp_path / "processes.2").write_text("crash")
+        with pytest.raises(gpuhal.DriverError, match=r"TOY-2abc.*crashed.*processes"):
+            host.devices[2].processes()
+        assert host.devices[2].memory.usage().used_bytes == 2 << 20
+        assert [device.health().state for device in host.devices] == ["ok", "ok", "failed", "ok"]
+        (tmp_path / "xid.new").write_text("13")
+        (tmp_path / "xid.new").rename(tmp_path / "xid.0")
+        waiter.join()
+        assert events[0].code == 13
+
+
+def test_a_write_that_crashed_is_not_made_again(toy, tmp_path):
+    with gpuhal.open(toy, timeout=60, writable=True) as host:
+        (tmp_path / "power_limit_watts.0").write_text("exit")
+        with pytest.raises(gpuhal.DriverError, match="exited"):
+            host.devices[0].settings.set("power_limit_watts", 200)
+        assert states(host) == ["ok"] * 4
+    assert len(faulty_calls(tmp_path)) == 1
+
+
+def test_a_killed_worker_is_replaced_and_its_xids_are_remembered(toy, tmp_path):
+    with gpuhal.open(toy, timeout=60) as host:
+        (tmp_path / "xid.2").write_text("48")
+        assert states(host) == ["ok", "ok", "failed", "ok"]
+        os.kill(worker_pid(host), signal.SIGKILL)
+        assert states(host) == ["ok", "ok", "failed", "ok"]
+        host.devices[2].events.acknowledge()
+        assert states(host) == ["ok"] * 4
+
+
+def test_a_worker_that_cannot_start_again_backs_off_and_recovers(toy, tmp_path):
+    with gpuhal.open(toy, timeout=60) as host:
+        (tmp_path / "open.").write_text("bug")
+        os.kill(worker_pid(host), signal.SIGKILL)
+        for _ in range(50):
+            assert states(host) == ["failed"] * 4
+        assert len(faulty_calls(tmp_path)) < 10
+        (tmp_path / "open.").unlink()
+        eventually(lambda: states(host) == ["ok"] * 4)
+
+
+@pytest.mark.parametrize("fault", ["hang", "crash"])
+def test_a_device_that_is_sick_at_open_keeps_its_place(toy, tmp_path, fault):
+    for call in ("identify", "power"):
+        (tmp_path / f"{call}.1").write_text(fault)
+    with gpuhal.open(toy, timeout=TIMEOUT if fault == "hang" else 60) as host:
+        assert [it.info.id for it in host.devices] == ["TOY-0abc", "toy#1", "TOY-2abc", "TOY-3abc"]
+        assert states(host) == ["ok", "failed", "ok", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("import time; time.sleep(600)", "did not start within"),
+        ("import os; os.abort()", "crashed"),
+    ],
+)
+def test_a_hang_or_crash_at_start_costs_only_that_plugin(install_plugin, code, cause):
+    install_plugin("sick", code)
+    source = (Path(__file__).parents[1] / "support/toy.py").read_text()
+    install_plugin("toy", source.replace("automatic=False", "automatic=True"))
+    with gpuhal.open(timeout=2 * TIMEOUT) as host:
+        status = {plugin.name: plugin for plugin in host.plugins}
+        assert (status["sick"].state, status["toy"].state) == ("failed", "ready")
+        assert cause in status["sick"].detail
+        assert host.device("TOY-0").health().state == "ok"
+
+
+def test_waiting_for_events_holds_up_no_reads(host):
+    waiter = threading.Thread(
+        target=pytest.raises, args=(gpuhal.Closed, host.devices[0].events.wait)
+    )
+    waiter.start()
+    assert [states(host) for _ in range(5)] == [["ok"] * 4] * 5
+    assert waiter.is_alive()
+    host.close()
+    waiter.join()
+
+
+@pytest.fixture
+def stuck_script(toy, tmp_path):
+    """A script with no `__main__` guard, once it is inside a call that does not return."""
+    started = []
+
+    def start(fault, timeout):
+        (tmp_path / "processes.0").write_text(fault)
+        script = tmp_path / "script.py"
+        script.write_text(
+            textwrap.dedent(f"""
+                import os, time, gpuhal
+                host = gpuhal.open({toy!r}, timeout={timeout})
+                if os.fork() == 0:
+                    os.read(0, 1)  # a forked child must not keep the worker alive
+                    os._exit(0)
+                try:
+                    host.devices[0].processes()
+                except (KeyboardInterrupt, gpuhal.DeviceTimeout) as error:
+                    print(type(error).__name__, host.devices[1].health().state, flush=True)
+            """)
+        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = subprocess.Popen([sys.executable, script], **pipes, start_new_session=True)
+        started.append(process)
+        eventually(lambda: faulty_calls(tmp_path))
+        return process, int(faulty_calls(tmp_path)[0].split()[0])
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def test_no_worker_outlives_a_killed_parent(stuck_script):
+    process, worker = stuck_script("hang with the GIL", 600)
+    process.kill()
+    eventually(lambda: not is_running(worker), 30)
+
+
+def test_ctrl_c_reaches_the_caller_and_spares_the_worker(stuck_script):
+    process, worker = stuck_script("hang for good", 600)
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.stdout.readline() == b"KeyboardInterrupt ok\n"
+    assert process.wait(30) == 0
+    eventually(lambda: not is_running(worker), 30)
+
+
+def test_exit_does_not_wait_for_a_stuck_call(stuck_script):
+    process, worker = stuck_script("hang for good", TIMEOUT)
+    assert process.stdout.readline() == b"DeviceTimeout ok\n"
+    assert process.wait(30) == 0
+    eventually(lambda: not is_running(worker), 30)
+
+
+def test_hosts_leave_no_descriptor_thread_or_process(toy):
+    def use():
+        with gpuhal.open(toy, isolated=True) as host:
+            host.snapshot()
+            return worker_pid(host)
+
+    use()
+    before = len(os.listdir("/proc/self/fd")), threading.active_count()
+    workers = [use() for _ in range(3)]
+    assert len(os.listdir("/proc/self/fd")) <= before[0]
+    assert threading.active_count() <= before[1]
+    assert not any(Path(f"/proc/{pid}").exists() for pid in workers)
