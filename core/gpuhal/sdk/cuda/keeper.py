@@ -1,0 +1,266 @@
+"""Keeps each native object alive for as long as anything uses it, and no longer.
+
+A handle has a set of users: its owner, the calls under way, queued work and views. Nothing is
+freed until the set is empty, so a close never pulls memory from under a copy. Finalizers run at
+any moment on any thread, the driver's own included, so giving up a handle takes no lock and makes
+no driver call: it only lists the handle for the next sweep.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from gpuhal.model.errors import Closed, GpuHalError, NotSupported
+from gpuhal.sdk.cuda.driver import RuntimeDriver
+
+T = TypeVar("T")
+
+OWNER = object()
+
+
+class _ThreadState(threading.local):
+    in_callback = False
+
+
+this_thread = _ThreadState()
+
+
+class Handle:
+    def __init__(self, keeper: Keeper, kind: str, value: Any, free: Callable[[Any], None]) -> None:
+        self.keeper, self.kind, self.value, self.free = keeper, kind, value, free
+        self.users = {OWNER}
+
+    def check(self) -> None:
+        self.keeper.check()
+        if OWNER not in self.users:
+            raise Closed(f"this {self.kind} is closed")
+
+    def hold(self, user: object) -> None:
+        self.users.add(user)  # before the check, so that a close cannot slip in between
+        try:
+            self.check()
+        except Closed:
+            self.abandon(user)
+            raise
+
+    def let_go(self, user: object) -> bool:
+        """True if that was the last user, and a sweep is due."""
+        try:
+            self.users.remove(user)
+        except KeyError:
+            return False
+        if self.users:
+            return False
+        self.keeper.unused.append(self)
+        return True
+
+    def abandon(self, user: object) -> None:
+        if self.let_go(user):
+            self.keeper.sweep_in_background()
+
+    def abandon_with(self, holder: object, user: object) -> None:
+        """Give up `user`'s hold when `holder` is collected."""
+        weakref.finalize(holder, self.abandon, user).atexit = False
+
+
+class Resource:
+    """What a program holds of a handle. Made within `Keeper.run`."""
+
+    def __init__(self, keeper: Keeper, kind: str, value: Any, free: Callable[[Any], None]) -> None:
+        self._keeper = keeper
+        self._handle = keeper.adopt(Handle(keeper, kind, value, free))
+        self._handle.abandon_with(self, OWNER)
+
+    def close(self) -> None:
+        if self._handle.let_go(OWNER):
+            self._keeper.sweep()
+
+    def __enter__(self: T) -> T:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a {self._handle.kind} cannot be pickled or duplicated")
+
+
+class _Queued(NamedTuple):
+    """Work on a stream, the marker that follows it, and what must outlive it."""
+
+    marker: Any
+    user: object
+    handles: Sequence[Handle]
+    keep: object
+
+
+class Keeper:
+    def __init__(self, driver: RuntimeDriver) -> None:
+        self.driver = driver
+        self.unused: deque[Handle] = deque()
+        self._handles: set[Handle] = set()
+        self._queued: dict[Handle, deque[_Queued]] = {}
+        self._closed = False
+        self._pid = os.getpid()
+        self._queueing = threading.Lock()
+        self._freeing = threading.Lock()
+        self._background = threading.Lock()
+        _keepers.add(self)
+
+    @property
+    def forked(self) -> bool:
+        return self._pid != os.getpid()
+
+    def check(self) -> None:
+        if self.forked:
+            raise Closed("this runtime was opened before a fork")
+        if self._closed:
+            raise Closed("this runtime is closed")
+
+    def adopt(self, handle: Handle) -> Handle:
+        self._handles.add(handle)
+        if self._closed:  # while the object was being made
+            handle.let_go(OWNER)
+            self.check()
+        return handle
+
+    def run(self, work: Callable[[], T], *handles: Handle) -> T:
+        """Do `work` on the device, with the handles held."""
+        self.check()
+        if this_thread.in_callback:
+            raise NotSupported("a stream's callback cannot use the runtime")
+        user = object()
+
+        def held() -> T:
+            try:
+                for handle in handles:
+                    handle.hold(user)
+                return work()
+            finally:
+                self._let_go(handles, user)
+                self.collect(wait=False)
+
+        return self.driver.run(held)
+
+    def queue(
+        self, work: Callable[[], None], stream: Handle, *others: Handle, keep: object = None
+    ) -> None:
+        """Put `work` on a stream, and hold the handles and `keep` until the stream has done it."""
+        handles = stream, *others
+
+        def submit() -> None:
+            try:
+                work()
+                # A marker, not a callback: that would need the GIL, and stall the stream for it.
+                queued = _Queued(self.driver.record(stream.value), object(), handles, keep)
+                for handle in handles:
+                    handle.users.add(queued.user)
+                with self._queueing:
+                    self._queued.setdefault(stream, deque()).append(queued)
+            except BaseException:
+                with suppress(GpuHalError):  # the work may be under way, with nothing to hold it
+                    self.driver.synchronize(stream.value)
+                raise
+
+        self.run(submit, *handles)
+
+    def collect(self, *, wait: bool) -> None:
+        """Free what nothing uses. With `wait`, see another thread's frees to their end too."""
+        if self._queued:
+            self._retire(finish=self._closed)
+        while (wait or self.unused) and self._freeing.acquire(blocking=wait):
+            wait = False
+            try:
+                while self.unused:
+                    handle = self.unused.popleft()
+                    if handle in self._handles:
+                        self._handles.remove(handle)
+                        with suppress(GpuHalError):  # a lost device takes its memory with it
+                            handle.free(handle.value)
+            finally:
+                self._freeing.release()
+
+    def sweep(self) -> None:
+        if this_thread.in_callback:
+            self.sweep_in_background()
+        elif not self.forked:
+            with suppress(GpuHalError):
+                self.driver.run(lambda: self.collect(wait=True))
+
+    def sweep_in_background(self) -> None:
+        if not self.forked and self._background.acquire(blocking=False):
+            try:
+                _thread.start_new_thread(self._sweep_then_rest, ())
+            except RuntimeError:  # no more threads: the next call sweeps
+                self._background.release()
+
+    def _sweep_then_rest(self) -> None:
+        try:
+            self.driver.run(lambda: self.collect(wait=True))
+        except GpuHalError:
+            return
+        finally:
+            self._background.release()
+        if self.unused:  # listed just as this sweep was ending
+            self.sweep_in_background()
+
+    def close(self) -> None:
+        self._closed = True
+        for handle in list(self._handles):
+            handle.let_go(OWNER)
+        if self._handles:
+            self.sweep()
+
+    def before_exit(self) -> None:
+        """No stream or sweep may touch Python's memory while the interpreter takes it down."""
+        if self.forked:
+            return
+        self._background.acquire()  # for good
+        if self._queued:
+            with suppress(GpuHalError):
+                self.driver.run(lambda: self._retire(finish=True))
+
+    def _retire(self, *, finish: bool) -> None:
+        """Let go of what finished work held. With `finish`, wait for all the work."""
+        done: list[_Queued] = []
+        with self._queueing:
+            for stream, queue in list(self._queued.items()):
+                while queue and (finish or self._reached(queue[0].marker)):
+                    done.append(queue.popleft())
+                if not queue:
+                    del self._queued[stream]
+        for queued in done:
+            if finish:
+                with suppress(GpuHalError):
+                    self.driver.wait(queued.marker, None)
+            with suppress(GpuHalError):
+                self.driver.destroy_marker(queued.marker)
+            self._let_go(queued.handles, queued.user)
+
+    def _reached(self, marker: Any) -> bool:
+        try:
+            return self.driver.reached(marker)
+        except GpuHalError:
+            return False
+
+    def _let_go(self, handles: Sequence[Handle], user: object) -> None:
+        for handle in handles:
+            if handle.let_go(user) and handle.keeper is not self:
+                handle.keeper.sweep_in_background()
+
+
+_keepers: weakref.WeakSet[Keeper] = weakref.WeakSet()
+
+
+@atexit.register
+def _before_exit() -> None:
+    for keeper in list(_keepers):
+        keeper.before_exit()
