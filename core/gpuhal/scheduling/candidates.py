@@ -1,0 +1,113 @@
+"""The devices that a job could be given, each with what is left of it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+from attrs import evolve, frozen
+
+from gpuhal.model.enums import HealthState
+from gpuhal.model.errors import NoSuchDevice
+from gpuhal.model.pci import PciAddress
+from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
+from gpuhal.scheduling.request import DeviceKey
+
+
+@frozen(kw_only=True, eq=False)
+class Candidate:
+    """A chip, or a partition of `chip`. A size of None is not known."""
+
+    device: DeviceSnapshot
+    chip: DeviceSnapshot
+    capacity_bytes: int | None
+    room_bytes: int | None
+    allowed: bool
+    failed: bool
+    busy: bool
+    shared: bool
+    awaited: bool
+
+    @property
+    def family(self) -> tuple[str, str]:
+        """Devices that one job can use together have the same."""
+        return self.device.vendor, self.device.plugin
+
+    def emptied(self) -> Candidate:
+        """As it would be with no job on it."""
+        return evolve(self, room_bytes=self.capacity_bytes, busy=False, shared=False, awaited=False)
+
+
+def with_partitions(snapshot: Snapshot) -> Iterator[tuple[DeviceSnapshot, DeviceSnapshot]]:
+    """Every chip and every partition, each beside its chip."""
+    return ((each, chip) for chip in snapshot.devices for each in (chip, *chip.partitions))
+
+
+def candidates_of(
+    snapshot: Snapshot,
+    *,
+    busy: Collection[object] = (),
+    promised: Mapping[str, int],
+    allow: Iterable[DeviceKey] | None = None,
+    awaited: Collection[str] = (),
+) -> list[Candidate]:
+    allowed = None if allow is None else {find(snapshot, key).id for key in allow}
+    devices = list(with_partitions(snapshot))
+    # Devices that use the host's RAM draw on one store, so a promise on one binds them all.
+    promised_of_host = sum(promised.get(each.id, 0) for each, _ in devices if each.memory_shared)
+    found = []
+    for device, chip in devices:
+        ids = {device.id, chip.id}
+        capacity, free = memory_of(device)
+        owed = promised_of_host if device.memory_shared else promised.get(device.id, 0)
+        found.append(
+            Candidate(
+                device=device,
+                chip=chip,
+                capacity_bytes=capacity,
+                room_bytes=None if free is None else max(0, free - owed),
+                allowed=allowed is None or not ids.isdisjoint(allowed),
+                failed=HealthState.FAILED in (device.health.state, chip.health.state),
+                busy=any(each in busy for each in ids),
+                shared=any(each in promised for each in ids),
+                awaited=device.id in awaited,
+            )
+        )
+    return found
+
+
+def memory_of(device: DeviceSnapshot) -> tuple[int | None, int | None]:
+    """The bytes that jobs could have in all, and those that are free now."""
+    total, reserved, used, free = (
+        device.metrics.get(f"memory_{part}_bytes") for part in ("total", "reserved", "used", "free")
+    )
+    if free is None and total is not None:
+        free = max(0, total - (reserved or 0) - (used or 0))
+    if free is None:
+        return None, None
+    if used is None and total is not None:
+        used = max(0, total - (reserved or 0) - free)
+    return int(free + (used or 0)), int(free)
+
+
+def find(snapshot: Snapshot, key: DeviceKey) -> DeviceSnapshot:
+    """The device that `key` names, by the rules of `Host.device`."""
+    chips, everything = snapshot.devices, [each for each, _ in with_partitions(snapshot)]
+    text, address = str(key), None
+    with contextlib.suppress(ValueError):
+        address = PciAddress.parse(text)
+    tests: list[tuple[Sequence[DeviceSnapshot], Callable[[DeviceSnapshot], object]]] = [
+        (everything, lambda each: each.id == text),
+        (everything, lambda each: each.uuid == text),
+        (chips, lambda each: address and each.pci_address == address),
+        (chips, lambda each: text and each.id.casefold().startswith(text.casefold())),
+        (everything, lambda each: text and each.id.casefold().startswith(text.casefold())),
+    ]
+    if isinstance(key, int):
+        tests = [(chips, lambda each: each.index == key)]
+    for devices, test in tests:
+        if len(found := list(filter(test, devices))) > 1:
+            raise NoSuchDevice(f"{text!r} is ambiguous: it matches {len(found)} devices")
+        if found:
+            return found[0]
+    raise NoSuchDevice(f"no device is {text!r}; this machine has {len(chips)}")

@@ -1,0 +1,134 @@
+"""What a job asks for, and the refusal when it cannot be had."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from attrs import field, frozen
+
+from gpuhal.model.errors import GpuHalError
+from gpuhal.model.pci import PciAddress, optional_address
+
+# A device's index, id, UUID, PCI address, or a unique prefix of its id.
+DeviceKey = int | str | PciAddress
+
+_SIZE = re.compile(r"([0-9]{1,20})(?:\.([0-9]{1,20}))? ?([KMGT]?)(i?B)?", re.IGNORECASE | re.ASCII)
+
+
+class Unsatisfiable(GpuHalError):
+    """A request cannot be met. `need` names what stood in the way.
+
+    `short_by` is in bytes where `need` is `memory`, and otherwise in devices. `temporary` says
+    whether the request could be met if every device were idle and healthy.
+    """
+
+    def __init__(self, message: str, *, need: str, short_by: int, temporary: bool = False) -> None:
+        super().__init__(message)
+        self.need = need
+        self.short_by = short_by
+        self.temporary = temporary
+
+
+def _check_number(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} is a whole number, {least} or more, not {value!r}")
+
+
+def as_keys(keys: Iterable[DeviceKey]) -> tuple[DeviceKey, ...]:
+    """The keys as a tuple, in which a device stands for its id."""
+    if isinstance(keys, DeviceKey):
+        raise ValueError(f"expected a list of devices, not the single {keys!r}")
+    found = tuple(getattr(getattr(key, "info", key), "id", key) for key in keys)
+    for key in found:
+        if not isinstance(key, DeviceKey) or isinstance(key, bool):
+            raise ValueError(f"a device is named by an index, an id or a PCI address, not {key!r}")
+    return found
+
+
+@frozen
+class Need:
+    """What one of a job's devices must have. `pci_address` or `device` pins it."""
+
+    memory_bytes: int = 0
+    pci_address: PciAddress | None = field(default=None, converter=optional_address)
+    device: DeviceKey | None = field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        _check_number("memory_bytes", self.memory_bytes, 0)
+        if self.device is not None:
+            object.__setattr__(self, "device", as_keys([self.device])[0])
+            if self.pci_address is not None:
+                raise ValueError("a need has a pci_address or a device, not both")
+
+
+def _optional_needs(needs: Iterable[Need] | None) -> tuple[Need, ...] | None:
+    found = None if needs is None else tuple(needs)
+    if found == () or not all(isinstance(need, Need) for need in found or ()):
+        raise ValueError(f"needs is a list of one or more Need, not {found!r}")
+    return found
+
+
+def _optional_keys(keys: Iterable[DeviceKey] | None) -> tuple[DeviceKey, ...] | None:
+    return None if keys is None else as_keys(keys)
+
+
+@frozen
+class Request:
+    """The devices that one job needs. `memory_bytes` is for each of them.
+
+    `include` names some of the devices, `devices` all of them, and `needs` describes each on its
+    own. `count` follows from those where it is left out, and is otherwise 1.
+    """
+
+    count: int | None = None
+    memory_bytes: int = field(default=0, kw_only=True)
+    exclusive: bool = field(default=True, kw_only=True)
+    vendor: str | None = field(default=None, kw_only=True)
+    model: str | None = field(default=None, kw_only=True)
+    partition_profile: str | None = field(default=None, kw_only=True)
+    numa_node: int | None = field(default=None, kw_only=True)
+    include: tuple[DeviceKey, ...] = field(default=(), converter=as_keys, kw_only=True)
+    devices: tuple[DeviceKey, ...] | None = field(
+        default=None, converter=_optional_keys, kw_only=True
+    )
+    needs: tuple[Need, ...] | None = field(default=None, converter=_optional_needs, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        listed = self.needs or self.devices
+        if self.devices == ():
+            raise ValueError("devices names one or more devices")
+        if self.needs and self.devices:
+            raise ValueError("give devices or needs, not both; a Need can name its device")
+        count = len(listed or self.include or [None]) if self.count is None else self.count
+        _check_number("count", count, 1)
+        object.__setattr__(self, "count", count)
+        if listed and len(listed) != count:
+            raise ValueError(f"count is {count}, but {len(listed)} are listed")
+        if len(self.include) > count:
+            raise ValueError(f"count is {count}, but {len(self.include)} must be included")
+        _check_number("memory_bytes", self.memory_bytes, 0)
+        if self.numa_node is not None:
+            _check_number("numa_node", self.numa_node, 0)
+        for name in ("vendor", "model", "partition_profile"):
+            text = getattr(self, name)
+            if text is not None and not (isinstance(text, str) and any(map(str.isalnum, text))):
+                raise ValueError(f"{name} is a name, not {text!r}")
+
+
+def parse_size(text: str) -> int:
+    """Bytes from `20GiB`, `20G` (the same), `1.5GB` (decimal) or `512B`."""
+    match = _SIZE.fullmatch(text.strip())
+    # A bare 20 is refused: whoever types it means gigabytes, and would be given bytes.
+    if match is None or not (match[3] or (match[4] or "").upper() == "B" or text.strip() == "0"):
+        raise ValueError(f"{text!r} is not a size with a unit, such as 20GiB or 512MiB")
+    whole, fraction, prefix, suffix = match.groups("")
+    unit: int = (1000 if suffix.upper() == "B" else 1024) ** " KMGT".index(prefix.upper() or " ")
+    return int(-(-int(whole + fraction) * unit // 10 ** len(fraction)))
+
+
+def size_text(size: int) -> str:
+    for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >> shift:
+            return f"{round(size / (1 << shift), 2):g} {unit}"
+    return f"{size} B"

@@ -1,0 +1,199 @@
+"""Narrows the candidates to those that suit a request, or says which need cannot be met."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from attrs import evolve
+
+from gpuhal.model.errors import NoSuchDevice
+from gpuhal.model.snapshot import Snapshot
+from gpuhal.scheduling.candidates import Candidate, find
+from gpuhal.scheduling.request import DeviceKey, Need, Request, Unsatisfiable, size_text
+
+_UNLIMITED_BYTES = 1 << 62
+
+
+class _Test(NamedTuple):
+    need: str
+    fault: str  # completes "the device is"
+    passes: Callable[[Candidate], object]
+
+
+class Demand:
+    """A request with its devices looked up on one machine."""
+
+    def __init__(self, snapshot: Snapshot, request: Request) -> None:
+        self.request = request
+        self.count = request.count or 1
+        chips = sum(not chip.partitions for chip in snapshot.devices)
+        # An absurd count is refused without a list of that length.
+        listed = request.needs or [Need(device=key) for key in request.devices or ()]
+        needs = listed or [Need()] * min(self.count, chips + 1)
+        self.sizes = [max(need.memory_bytes, request.memory_bytes) for need in needs]
+        keys = [need.pci_address or need.device for need in needs]
+        self.pins = [None if key is None else _id_of(snapshot, key) for key in keys]
+        wishes = list(zip(self.pins, self.sizes, strict=True))
+        self.pinned_sizes = {pin: size for pin, size in wishes if pin is not None}
+        self.loose_sizes = sorted((size for pin, size in wishes if pin is None), reverse=True)
+        if len(self.pinned_sizes) + len(self.loose_sizes) < len(needs):
+            twice = Counter(filter(None, self.pins)).most_common(1)[0][0]
+            raise Unsatisfiable(f"{twice} is asked for twice", need="device", short_by=1)
+        self.named = {*self.pinned_sizes, *(_id_of(snapshot, key) for key in request.include)}
+        if len(self.named) > self.count:
+            raise ValueError(f"count is {self.count}, but {len(self.named)} devices are named")
+
+    def room(self, candidate: Candidate) -> int:
+        """The memory that this job can count on. It is 0 where the device gives no figure."""
+        room = candidate.room_bytes or 0
+        return room // self.count if candidate.device.memory_shared else room
+
+
+def _id_of(snapshot: Snapshot, key: DeviceKey) -> str:
+    try:
+        return find(snapshot, key).id
+    except NoSuchDevice as error:
+        raise Unsatisfiable(str(error), need="device", short_by=1) from None
+
+
+def shortlist(demand: Demand, candidates: Sequence[Candidate]) -> list[list[Candidate]]:
+    """The suitable candidates of each family that has enough of them."""
+    try:
+        return _narrow(demand, candidates)
+    except Unsatisfiable as refusal:
+        now = refusal
+    # A lasting obstacle, if there is one, is the better thing to report.
+    try:
+        _narrow(demand, [_at_its_best(each) for each in candidates])
+    except Unsatisfiable as lasting:
+        raise (now if now.need == lasting.need == "memory" else lasting) from None
+    now.temporary = True
+    raise now
+
+
+def _at_its_best(candidate: Candidate) -> Candidate:
+    best = evolve(candidate.emptied(), failed=False)
+    unread = candidate.failed and best.room_bytes is None
+    return evolve(best, room_bytes=_UNLIMITED_BYTES) if unread else best
+
+
+def _tests(demand: Demand) -> Iterator[_Test]:
+    request = demand.request
+    yield _Test("allowed", "not allowed", lambda it: it.allowed)
+    if vendor := request.vendor:
+        yield _Test(
+            "vendor",
+            f"not of vendor {vendor!r}",
+            lambda it: it.device.vendor.casefold() == vendor.casefold(),
+        )
+    if model := request.model:
+        yield _Test(
+            "model",
+            f"not of model {model!r}",
+            lambda it: _words(model) in _words(f"{it.device.name or ''} {it.chip.name or ''}"),
+        )
+    yield _Test("partition", "split into partitions", lambda it: not it.device.partitions)
+    if profile := request.partition_profile:
+        yield _Test(
+            "partition",
+            f"not of partition profile {profile!r}",
+            lambda it: (it.device.partition_profile or "").casefold() == profile.casefold(),
+        )
+    if demand.count > 1:
+        yield _Test(
+            "partition", "a partition (a job gets only one)", lambda it: it.device is it.chip
+        )
+    if (node := request.numa_node) is not None:
+        yield _Test(
+            "numa_node",
+            f"not known to be on NUMA node {node}",
+            lambda it: it.chip.affinity and it.chip.affinity.numa_node == node,
+        )
+    yield _Test("health", "failed", lambda it: not it.failed)
+    yield _Test("busy", "busy", lambda it: not (it.busy or (it.shared and request.exclusive)))
+    yield _Test("queue", "kept for a request that waits", lambda it: not it.awaited)
+
+
+def _words(text: str) -> str:
+    """So that L4 is not found in L40S."""
+    return " ".join(["", *re.findall(r"[^\W_]+", text.casefold()), ""])
+
+
+def _narrow(demand: Demand, candidates: Sequence[Candidate]) -> list[list[Candidate]]:
+    left, faults = list(candidates), []
+    named = [each for each in left if each.device.id in demand.named]
+    tests = list(_tests(demand))
+    if named:
+        fault = f"not of the same vendor as {named[0].device.id}"
+        tests.insert(0, _Test("vendor", fault, lambda it: it.family == named[0].family))
+    need = "count" if len(left) < demand.count else "vendor"
+    for test in tests:
+        for each in named:
+            if not test.passes(each):
+                raise Unsatisfiable(f"{each.device.id} is {test.fault}", need=test.need, short_by=1)
+        passed = list(filter(test.passes, left))
+        if dropped := len(left) - len(passed):
+            faults.append(f"{dropped} {'is' if dropped == 1 else 'are'} {test.fault}")
+            need = test.need if _most(passed) < demand.count <= _most(left) else need
+        left = passed
+    if (most := _most(left)) < demand.count:
+        if most < len(left):
+            faults.append(f"{len(left) - most} would be of another vendor")
+        raise Unsatisfiable(
+            f"{demand.count} device{'s' * (demand.count > 1)} asked for and {most} available, "
+            f"{demand.count - most} short: {', '.join(faults) or f'the machine has {most}'}",
+            need=need,
+            short_by=demand.count - most,
+        )
+    return _with_memory(demand, [each for each in _families(left) if len(each) >= demand.count])
+
+
+def _families(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
+    families: dict[tuple[str, str], list[Candidate]] = {}
+    for each in candidates:
+        families.setdefault(each.family, []).append(each)
+    return list(families.values())
+
+
+def _most(candidates: Sequence[Candidate]) -> int:
+    return max(map(len, _families(candidates)), default=0)
+
+
+def _with_memory(demand: Demand, families: list[list[Candidate]]) -> list[list[Candidate]]:
+    refusals = [_memory_refusal(demand, family) for family in families]
+    if all(refusals):
+        raise min(filter(None, refusals), key=lambda refusal: refusal.short_by)
+    least = min(demand.loose_sizes, default=_UNLIMITED_BYTES)
+    return [
+        [each for each in family if each.device.id in demand.named or demand.room(each) >= least]
+        for family, refusal in zip(families, refusals, strict=True)
+        if refusal is None
+    ]
+
+
+def _memory_refusal(demand: Demand, family: list[Candidate]) -> Unsatisfiable | None:
+    """Gives the largest needs the roomiest devices: if that does not fit, nothing does."""
+    pinned = [each for each in family if each.device.id in demand.pinned_sizes]
+    loose = [each for each in family if each.device.id not in demand.pinned_sizes]
+    loose.sort(key=lambda it: (it.device.id in demand.named, demand.room(it)), reverse=True)
+    taken = sorted(loose[: len(demand.loose_sizes)], key=demand.room, reverse=True)
+    matches = [(each, demand.pinned_sizes[each.device.id]) for each in pinned]
+    matches += zip(taken, demand.loose_sizes, strict=True)
+    worst, size = max(matches, key=lambda match: match[1] - demand.room(match[0]))
+    if (short_by := size - demand.room(worst)) <= 0:
+        return None
+    who = worst.device.id
+    if who not in demand.named:
+        enough = sum(demand.room(each) >= size for each in loose)
+        wanted = sum(each >= size for each in demand.loose_sizes)
+        who = f"{enough} of the {wanted} devices needed have it, and the next best, {who},"
+    has = f"has {size_text(demand.room(worst))} available, {size_text(short_by)} short"
+    return Unsatisfiable(
+        f"{size_text(size)} of memory asked for: {who} "
+        + ("does not report its memory" if worst.room_bytes is None else has),
+        need="memory",
+        short_by=short_by,
+    )
