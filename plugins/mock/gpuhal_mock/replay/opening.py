@@ -1,0 +1,106 @@
+"""Finds the files that an argument names, and what each one is."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from importlib import import_module
+
+from attrs import evolve
+
+from gpuhal import Backend, InputError
+from gpuhal_mock.replay.backend import ReplayBackend
+from gpuhal_mock.replay.recording import RecordedDevice, Recording
+from gpuhal_mock.replay.text import read_text
+
+# Each parser's module, and the line that its content starts on. A prompt may stand above it.
+_STARTS = {
+    "smi_xml": re.compile(r"^[ \t]*(?:<[?!][^<\n]*)*<nvidia_smi_log[\s>/]", re.MULTILINE),
+    "snapshot_json": re.compile(r'^[ \t]*\{\s*(?:"(?![^"\n]*"[ \t]*=)|\}\s*\Z|\Z)', re.MULTILINE),
+    "topo": re.compile(r"^[^\w\n#]*(?:\w{0,4}\[\d{1,2}m)?GPU0(?![\w.]|[ \t]*=)", re.MULTILINE),
+}
+_FIRST_STATEMENT = re.compile(r"^[ \t]*[^\s#].*", re.MULTILINE)
+_TOML = re.compile(r"""[ \t]*(?:[\w."'-]+[ \t]*=|\[\[?[ \t]*[A-Za-z"'][^]@]*\]\]?[ \t]*(?:#|$))""")
+
+# What people save by mistake, and what to say about it.
+_NEAR_MISSES = {
+    "NVSMI LOG": "it is the text of nvidia-smi -q: save nvidia-smi -q -x instead",
+    "NVIDIA-SMI has failed": "it holds nvidia-smi's error message, not a report",
+    "Failed to initialize NVML": "it holds nvidia-smi's error message, not a report",
+    "| NVIDIA-SMI": "it is nvidia-smi's summary table: save nvidia-smi -q -x instead",
+    "<!DOCTYPE nvidia_smi_log": "it is truncated: the XML ends before its first element",
+}
+_FOREIGN = (
+    "it is not a gpuhal snapshot, the output of nvidia-smi -q -x or nvidia-smi topo -m, "
+    "or a TOML profile"
+)
+
+
+def open_if_recording(argument: str) -> Backend | None:
+    """The machine in `FILE` or `XML+TOPO`, or None if the file is a simulator's profile."""
+    paths = _paths(argument)
+    found = [recording for path in paths if (recording := _load(path)) is not None]
+    if len(paths) == 1 and not found:
+        return None
+    recording = found[0] if len(paths) == 1 else _joined(argument, found)
+    return ReplayBackend(recording, [os.path.abspath(path) for path in paths])
+
+
+def _paths(argument: str) -> list[str]:
+    """One path or two. Either may have a + of its own, so what exists decides."""
+    splits = [[argument]]
+    splits += [
+        [argument[:n], argument[n + 1 :]] for n in range(1, len(argument) - 1) if argument[n] == "+"
+    ]
+    choices = [[os.path.expanduser(path) for path in split] for split in splits]
+    for test in (all, any):
+        for paths in choices:
+            if test(map(os.path.exists, paths)):
+                return paths
+    return choices[0]
+
+
+def _load(path: str) -> Recording | None:
+    try:
+        text = read_text(path)
+        for module, pattern in _STARTS.items():
+            if start := pattern.search(text):
+                parser = import_module(f"{__package__}.{module}")
+                recording: Recording = parser.parse(text, start.start())
+                return recording
+        first = _FIRST_STATEMENT.search(text)
+        if path.endswith(".toml") or (first and _TOML.match(first[0])):
+            return None
+        raise InputError(next((why for it, why in _NEAR_MISSES.items() if it in text), _FOREIGN))
+    except InputError as error:
+        line = f"{path}: {error}"
+        raise InputError("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)) from None
+
+
+def _joined(argument: str, recordings: Iterable[Recording]) -> Recording:
+    by_kind = {recording.kind: recording for recording in recordings}
+    report, matrix = by_kind.get("nvidia-smi -q -x"), by_kind.get("nvidia-smi topo -m")
+    if report is None or matrix is None:
+        raise InputError(
+            f"{argument}: + joins one file from nvidia-smi -q -x to one from nvidia-smi topo -m"
+        )
+    if len(report.devices) != len(matrix.devices):
+        raise InputError(
+            f"{argument}: the files are not of one machine: the XML has {len(report.devices)} "
+            f"GPUs and the matrix has {len(matrix.devices)}"
+        )
+
+    def placed(device: RecordedDevice, row: RecordedDevice) -> RecordedDevice:
+        return evolve(
+            device,
+            snapshot=evolve(device.snapshot, affinity=row.snapshot.affinity),
+            partitions=tuple(placed(each, row) for each in device.partitions),
+        )
+
+    return evolve(
+        report,
+        kind=f"{report.kind} and topo -m",
+        devices=tuple(map(placed, report.devices, matrix.devices)),
+        link=matrix.link,
+    )

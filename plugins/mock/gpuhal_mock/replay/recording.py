@@ -1,0 +1,60 @@
+"""What each parser gives, and the limits that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from attrs import field, frozen
+
+from gpuhal import DeviceSnapshot, InputError, Link, Missing, Reason
+
+T = TypeVar("T")
+
+MOST_BYTES = 32 << 20
+MOST_DEVICES = 4096
+MOST_CPUS = 8192  # the most that Linux can be built for
+
+NOT_RECORDED = Missing(Reason.NOT_SUPPORTED, "the recording does not have it")
+
+
+@frozen(kw_only=True)
+class RecordedDevice:
+    """A device's snapshot, and what a snapshot has no place for.
+
+    `answers` maps a call, such as `retired_pages`, to its result or to a `Missing`.
+    Unless the snapshot is `judged`, health follows from the values and the finding `codes`.
+    """
+
+    snapshot: DeviceSnapshot
+    judged: bool = False
+    codes: tuple[str, ...] = ()
+    answers: Mapping[str, Any] = field(factory=dict)
+    details: Mapping[str, Any] = field(factory=dict)
+    partitions: tuple[RecordedDevice, ...] = ()
+
+
+@frozen(kw_only=True)
+class Recording:
+    """`link` takes two positions in `devices`, so that no parser need list every pair."""
+
+    kind: str
+    devices: tuple[RecordedDevice, ...]
+    link: Callable[[int, int], Link]
+    versions: Mapping[str, str] = field(factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def check_device_count(count: int) -> None:
+    if count > MOST_DEVICES:
+        raise InputError(f"it has {count} devices, and the limit is {MOST_DEVICES}")
+
+
+def required(value: T | Missing) -> T:
+    if isinstance(value, Missing):
+        raise value.to_error()
+    return value
+
+
+def optional(value: T | Missing) -> T | None:
+    return None if isinstance(value, Missing) else value
