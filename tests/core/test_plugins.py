@@ -135,5 +135,5 @@ def test_importing_gpuhal_loads_no_vendor_module_pytest_or_table_library():
     code = "import gpuhal, sys; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "gpuhal" in loaded
-    heavy = {"pynvml", "gpuhal_nvml", "gpuhal_ixml", "gpuhal_mock", "pytest", "prettytable"}
+    heavy = {"pynvml", "gpuhal_nvml", "gpuhal_ixml", "gpuhal_mock", "pytest", "wcwidth"}
     assert not loaded & heavy
