@@ -7,16 +7,23 @@ Only the module of the command that runs is imported.
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 
 from gpuhal.cli._output import message
+from gpuhal.cli._pace import seconds
+from gpuhal.cli._text import DEFAULT_COLUMNS, columns
 from gpuhal.model.errors import GpuHalError, NoSuchDevice
 from gpuhal.model.version import VERSION
 
 DEFAULT_TIMEOUT_SECONDS = 15
+
+_OPTIONS_WITH_VALUES = ("-p", "--plugin", "--timeout", "-d", "--device")
 
 COMMANDS = {
     "list": "list the devices (the default)",
@@ -54,7 +61,7 @@ def _add_host_options(parser: argparse.ArgumentParser, suffix: str) -> None:
     parser.add_argument(
         "--timeout",
         dest=f"timeout{suffix}",
-        type=float,
+        type=seconds,
         metavar="SECONDS",
         help=f"how long a driver may take to answer (default: {DEFAULT_TIMEOUT_SECONDS})",
     )
@@ -66,13 +73,18 @@ def _add_host_options(parser: argparse.ArgumentParser, suffix: str) -> None:
     )
 
 
+def _help_width() -> int:
+    # Left to itself, argparse imports shutil, and so three compressors, to find it.
+    return (columns() or DEFAULT_COLUMNS) - 2
+
+
 def _top_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gpuhal",
         usage="%(prog)s [-p PLUGIN]... [--timeout SECONDS] [COMMAND ...]",
         description="Every vendor's GPUs behind one command.",
         epilog="commands:\n" + "\n".join(f"  {name:<13}{what}" for name, what in COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=_help_width()),
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"gpuhal {VERSION}")
@@ -83,7 +95,7 @@ def _top_parser() -> argparse.ArgumentParser:
 def _command_position(words: Sequence[str]) -> int:
     position = 0
     while position < len(words) and words[position].startswith("-"):
-        position += 2 if words[position] in ("-p", "--plugin", "--timeout") else 1
+        position += 2 if words[position] in _OPTIONS_WITH_VALUES else 1
     return min(position, len(words))
 
 
@@ -97,32 +109,47 @@ def _run(words: Sequence[str]) -> int:
         top.error(str(unknown_name("command", name, COMMANDS)))
     command = import_module(f"gpuhal.cli.{name.replace('-', '_')}")
     parser = argparse.ArgumentParser(
-        prog=f"gpuhal {name}", description=command.__doc__, allow_abbrev=False
+        prog=f"gpuhal {name}",
+        description=command.__doc__,
+        formatter_class=partial(argparse.HelpFormatter, width=_help_width()),
+        allow_abbrev=False,
     )
     command.configure(parser)
     _add_host_options(parser, "")
-    arguments = parser.parse_args([*passed_on, *rest])
+    parse = parser.parse_intermixed_args if parser.get_default("intermixed") else parser.parse_args
+    arguments = parse([*passed_on, *rest])
     arguments.plugins = before.plugins_before + arguments.plugins
     arguments.in_process |= before.in_process_before
     timeouts = arguments.timeout, before.timeout_before, DEFAULT_TIMEOUT_SECONDS
     arguments.timeout = next(timeout for timeout in timeouts if timeout is not None)
     code = int(command.run(arguments))
-    sys.stdout.flush()
+    with contextlib.suppress(BrokenPipeError):  # the verdict stands though nobody reads it
+        sys.stdout.flush()
     return code
 
 
+def _drop_unwritable_output() -> None:
+    """Python flushes once more at exit, and would complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # The reader has what it wanted, as with `| head`. Python flushes once more at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return 0  # the reader has what it wanted, as with `| head`
     except (ValueError, NoSuchDevice, OSError) as error:
         message(str(error))
         return 2
     except GpuHalError as error:
         message(str(error))
         return 1
+    finally:
+        _drop_unwritable_output()

@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
-import json
 import sys
-from collections.abc import Iterable, Sequence
+from datetime import datetime, timezone
 
+from gpuhal.cli._table import ABSENT, Cell, table
+from gpuhal.cli._text import paragraph, printable
 from gpuhal.model import codec
 
-ABSENT = "-"
+__all__ = ["ABSENT", "message", "note", "print_json", "printable", "table", "timestamp", "verdict"]
 
-
-def printable(text: str) -> str:
-    """The text with control characters spelt out, so that it cannot steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+_VERDICT_STYLES = {
+    **dict.fromkeys(("ok", "ready", "done"), "green"),
+    **dict.fromkeys(("degraded", "warning", "unknown"), "yellow"),
+    **dict.fromkeys(("failed", "critical", "incompatible"), "red"),
+}
 
 
 def message(text: str) -> None:
-    print(f"gpuhal: {printable(text)}", file=sys.stderr)
+    # One write, so that the messages of several threads do not mix.
+    sys.stderr.write(f"gpuhal: {printable(text)}\n")
+
+
+def note(*sentences: str) -> None:
+    """Print remarks beneath a table, leaving out the empty ones."""
+    if lines := [paragraph(each, always_wrap=True) for each in sentences if each]:
+        print("", *lines, sep="\n")
 
 
 def print_json(data: object, *, indent: int | None = 2) -> None:
-    """Print plain values or gpuhal's records."""
-    print(json.dumps(codec.encode(data), indent=indent), flush=True)
+    """Print plain values or gpuhal's records. With no indent it is one line, sent at once."""
+    import json
+
+    print(json.dumps(codec.encode(data), indent=indent), flush=indent is None)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A plain table, in which None is a dash."""
-    from prettytable import PrettyTable
+def verdict(word: str) -> Cell:
+    """A state or a severity, in its colour."""
+    return Cell(str(word), _VERDICT_STYLES.get(word))
 
-    grid = PrettyTable(
-        headers, border=False, align="l", left_padding_width=0, right_padding_width=2
-    )
-    for row in rows:
-        grid.add_row([ABSENT if cell is None else printable(str(cell)) for cell in row])
-    return "\n".join(line.rstrip() for line in grid.get_string().splitlines())
+
+def timestamp(seconds: float) -> str | None:
+    """UTC to the millisecond, or None for a time that no calendar holds."""
+    try:
+        moment = datetime.fromtimestamp(seconds, timezone.utc)
+    except (OverflowError, OSError, ValueError):
+        return None
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

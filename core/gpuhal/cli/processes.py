@@ -1,0 +1,61 @@
+"""List the processes that use the devices. In a container, a pid may be the host's."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping, Sequence
+
+from gpuhal.cli import _host
+from gpuhal.cli._output import message, note, print_json, table
+from gpuhal.cli._units import reading
+from gpuhal.model.records import DeviceInfo, Process
+from gpuhal.model.sample import Missing
+
+Answers = Mapping[DeviceInfo, Sequence[Process] | Missing]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    _host.add_common_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with _host.open_from(arguments) as host:
+        _host.explain_absences(host)
+        devices = _host.with_partitions(_host.chosen_devices(host, _host.device_keys(arguments)))
+        labels = {device.info: _host.label_of(host, device) for device in devices}
+        found = _host.for_each(lambda device: _host.attempt(device.processes), devices)
+    answers = dict(zip(labels, found, strict=True))
+    if arguments.json:
+        print_json({"devices": [_as_json(info, answer) for info, answer in answers.items()]})
+    elif answers:
+        _show(answers, labels)
+    return 0
+
+
+def _as_json(info: DeviceInfo, answer: Sequence[Process] | Missing) -> dict[str, object]:
+    if isinstance(answer, Missing):
+        return {**_host.identity(info), "processes": None, "missing": {"processes": answer}}
+    return {**_host.identity(info), "processes": answer, "missing": {}}
+
+
+def _show(answers: Answers, labels: Mapping[DeviceInfo, str]) -> None:
+    listed: list[tuple[DeviceInfo, Process]] = []
+    unread: dict[str, list[str]] = {}
+    for info, answer in answers.items():
+        if isinstance(answer, Missing):
+            unread.setdefault(_host.why(answer), []).append(labels[info])
+        else:
+            listed += [(info, process) for process in answer]
+    # A chip also lists the processes of its partitions.
+    in_partitions = {(info.parent_id, process.pid) for info, process in listed}
+    rows = [
+        (labels[info], it.pid, it.kind, reading("memory_bytes", it.memory_bytes), it.name)
+        for info, it in listed
+        if (info.id, it.pid) not in in_partitions
+    ]
+    headers = ["GPU", "PID", "KIND", "MEMORY", "NAME"]
+    print(table(headers, rows, right=["PID", "MEMORY"]))
+    none_at_all = "" if rows or unread else "No process uses these devices."
+    note(none_at_all, _host.simulated_note(answers))
+    for cause, which in unread.items():
+        message(f"cannot list the processes of GPU {', '.join(which)} ({cause})")

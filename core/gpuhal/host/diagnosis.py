@@ -1,0 +1,238 @@
+"""Why a machine shows the devices that it does, and whether it is fit for work."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from attrs import frozen
+
+from gpuhal.host import discovery
+from gpuhal.host.host import Host
+from gpuhal.model.enums import HealthState, PluginState, Severity
+from gpuhal.model.pci import PciAddress
+from gpuhal.model.records import PluginStatus
+from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
+from gpuhal.model.version import API_VERSION, VERSION
+from gpuhal.sdk import runner, sysfs
+
+NOT_STARTED = "not_started"
+
+_RUNNING = (PluginState.READY, PluginState.NO_DEVICES)
+_BROKEN = (PluginState.FAILED, PluginState.INCOMPATIBLE)
+
+_ADVICE = {
+    PluginState.READY: "",
+    PluginState.NO_DRIVER: "Nothing, unless this machine has such a card: then install its driver.",
+    PluginState.NO_DEVICES: "If a card is fitted, look for it in the kernel log (dmesg).",
+    PluginState.INCOMPATIBLE: "Upgrade as it says above, or uninstall the plugin.",
+    PluginState.FAILED: "Mend the cause above. Until then none of this plugin's devices is listed.",
+}
+
+# By PCI vendor id: the name, and the plugin in this distribution that serves it.
+_VENDORS = {
+    0x10DE: ("NVIDIA", "nvml"),
+    0x1E3E: ("Iluvatar", "ixml"),
+    0x1002: ("AMD", None),
+    0x8086: ("Intel", None),
+}
+_DISPLAY_CLASS, _3D_SUBCLASS, _ACCELERATOR_CLASS = 0x03, 0x0302, 0x12
+
+_ADVICE_FOR_DRIVER = {
+    None: "Install the vendor's kernel driver, or see in the kernel log why it left this card.",
+    "vfio-pci": "It is set aside for a virtual machine. To use it here, bind the vendor's driver.",
+    "nouveau": "nouveau has no management library: install NVIDIA's own driver.",
+}
+
+_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "IX_VISIBLE_DEVICES")
+
+
+@frozen(kw_only=True)
+class PluginReport:
+    """`state` is a `PluginState`, or `not_started`. `devices` describes them, like with like."""
+
+    name: str
+    state: str
+    detail: str
+    versions: Mapping[str, str]
+    devices: tuple[str, ...] = ()
+    advice: str
+
+
+@frozen(kw_only=True)
+class Card:
+    """A card that sysfs shows. `driver` is the kernel's."""
+
+    pci_address: PciAddress
+    pci_id: str
+    vendor: str | None
+    driver: str | None
+    advice: str
+
+
+@frozen(kw_only=True)
+class Diagnosis:
+    versions: Mapping[str, str]
+    runner: str  # native, python or disabled
+    environment: Mapping[str, str]
+    plugins: tuple[PluginReport, ...]
+    unserved_cards: tuple[Card, ...]
+    named_plugins_started: bool
+    summary: str
+
+
+def diagnose(host: Host, names: Sequence[str]) -> Diagnosis:
+    """Examine a host that was opened, not strictly, with the plugins in `names`."""
+    snapshot = host.snapshot([])
+    named = any(spec.named for spec in discovery.select(names))
+    cards = tuple(_unserved_cards(snapshot, named))
+    return Diagnosis(
+        versions={
+            "gpuhal": VERSION,
+            "plugin_api": "{}.{}".format(*API_VERSION),
+            "python": platform.python_version(),
+            "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        },
+        runner=_runner_in_use(),
+        environment={
+            name: value
+            for name, value in sorted(os.environ.items())
+            if name.startswith("GPUHAL_") or name in _VISIBILITY_VARIABLES
+        },
+        plugins=(*_started_plugins(snapshot), *_other_plugins(snapshot, named)),
+        unserved_cards=cards,
+        named_plugins_started=not named or all(it.state in _RUNNING for it in snapshot.plugins),
+        summary=_summary(snapshot, cards),
+    )
+
+
+def node_problems(
+    snapshot: Snapshot,
+    devices: Mapping[str, DeviceSnapshot],
+    *,
+    strict: bool = False,
+    expect: int | None = None,
+) -> list[str]:
+    """Short reasons to keep work off the machine, judging the `devices`, which are by label.
+
+    A broken plugin is one, since the devices that it would list cannot be vouched for.
+    """
+    problems = [f"plugin {it.name} {it.state}" for it in snapshot.plugins if it.state in _BROKEN]
+    if expect is not None and len(snapshot.devices) != expect:
+        problems.append(f"found {len(snapshot.devices)} devices, expected {expect}")
+    elif strict and not snapshot.devices:
+        problems.append("no devices")
+    for label, device in devices.items():
+        state, findings = device.health.state, device.health.findings
+        if state == HealthState.FAILED or (strict and state != HealthState.OK):
+            codes = ", ".join(it.code for it in findings if it.severity != Severity.INFO)
+            problems.append(f"GPU {label} {state} ({codes})" if codes else f"GPU {label} {state}")
+    return problems
+
+
+def _runner_in_use() -> str:
+    if runner.native_module():
+        return "native"
+    return "disabled" if os.environ.get("GPUHAL_NO_NATIVE") else "python"
+
+
+def _started_plugins(snapshot: Snapshot) -> Iterator[PluginReport]:
+    ready = Counter(it.name for it in snapshot.plugins if it.state == PluginState.READY)
+    for status in snapshot.plugins:
+        # Of a plugin that is open twice, it is not known which opening a device came from.
+        known = status.state == PluginState.READY and ready[status.name] == 1
+        devices = [it for it in snapshot.devices if known and it.plugin == status.name]
+        failed = ", ".join(str(it.index) for it in devices if it.health.state == HealthState.FAILED)
+        kinds = Counter(
+            (it.name or "unnamed device") + (" (simulated)" if it.simulated else "")
+            for it in devices
+        )
+        yield PluginReport(
+            name=status.name,
+            state=status.state,
+            detail=status.detail,
+            versions=status.versions,
+            devices=tuple(f"{count} x {kind}" for kind, count in kinds.items()),
+            advice=f"GPU {failed} failed: see `gpuhal health`."
+            if failed
+            else _ADVICE[status.state],
+        )
+
+
+def _other_plugins(snapshot: Snapshot, others_named: bool) -> Iterator[PluginReport]:
+    started = {status.name for status in snapshot.plugins}
+    cause = "other plugins were named" if others_named else "it starts only when it is named"
+    for name, targets in sorted(discovery.installed().items()):
+        if name not in started:
+            yield PluginReport(
+                name=name,
+                state=NOT_STARTED,
+                detail=f"nothing was looked for, as {cause}",
+                versions={"package": ", ".join(sorted(targets.values()))},
+                advice=f"To try it, run `gpuhal doctor -p {name}`.",
+            )
+
+
+def _unserved_cards(snapshot: Snapshot, plugins_named: bool) -> Iterator[Card]:
+    served = {device.pci_address for device in snapshot.devices if not device.simulated}
+    statuses = {status.name: status for status in snapshot.plugins}
+    for folder in sorted((sysfs.root() / "bus/pci/devices").glob("*")):
+        try:
+            address = PciAddress.parse(folder.name)
+            kind, vendor_id, model = (_hex(folder / it) for it in ("class", "vendor", "device"))
+            link = folder / "driver"
+            driver = link.readlink().name if link.is_symlink() else None
+        except (OSError, ValueError):
+            continue
+        # A display of any other vendor is a server's console or a virtual machine's.
+        is_gpu = kind >> 16 == _DISPLAY_CLASS and vendor_id in _VENDORS
+        computes = kind >> 8 == _3D_SUBCLASS or kind >> 16 == _ACCELERATOR_CLASS
+        if (is_gpu or computes) and address not in served:
+            vendor, plugin = _VENDORS.get(vendor_id, (None, None))
+            yield Card(
+                pci_address=address,
+                pci_id=f"{vendor_id:04x}:{model:04x}",
+                vendor=vendor,
+                driver=driver,
+                advice=_ADVICE_FOR_DRIVER.get(driver)
+                or _plugin_advice(plugin, statuses.get(plugin or ""), plugins_named),
+            )
+
+
+def _hex(path: Path) -> int:
+    return int(path.read_text(), 16)
+
+
+def _plugin_advice(plugin: str | None, status: PluginStatus | None, plugins_named: bool) -> str:
+    if plugin is None:
+        return "Install a plugin for this vendor, or write one: see `gpuhal new-plugin --help`."
+    if status is None:
+        return f"Add `-p {plugin}`." if plugins_named else f"Reinstall gpuhal's {plugin} plugin."
+    if status.state == PluginState.NO_DRIVER:
+        return (
+            f"Install the library that the {plugin} plugin looked for, or pass it to the container."
+        )
+    if status.state in _BROKEN:
+        return f"Mend the {plugin} plugin, which did not start."
+    return (
+        f"The {plugin} plugin runs, but its driver does not list this card. "
+        "In a container that is usual; elsewhere, see the kernel log."
+    )
+
+
+def _summary(snapshot: Snapshot, cards: Sequence[Card]) -> str:
+    devices = snapshot.devices
+    counts = {
+        "Real devices": sum(not device.simulated for device in devices),
+        "simulated": sum(device.simulated for device in devices),
+        "failed": sum(device.health.state == HealthState.FAILED for device in devices),
+        "cards that no plugin serves": len(cards),
+        "broken plugins": sum(status.state in _BROKEN for status in snapshot.plugins),
+    }
+    if not any(counts.values()):
+        return "No GPUs were found, and sysfs shows none. `gpuhal -p mock` simulates some."
+    first, *rest = counts.items()
+    return "; ".join(f"{what}: {n}" for what, n in [first, *(it for it in rest if it[1])]) + "."
