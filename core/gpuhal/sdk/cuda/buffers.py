@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gpuhal.model.errors import NotSupported, OutOfMemory
+from gpuhal.model.errors import OutOfMemory
 from gpuhal.sdk.cuda.keeper import Keeper, Resource
 
 
@@ -68,10 +68,8 @@ class PinnedMemory(Buffer):
     _device_address: int | None = None
 
     @property
-    def device_address(self) -> int:
+    def device_address(self) -> int | None:
         self._handle.check()
-        if self._device_address is None:
-            raise NotSupported("this buffer was not allocated with mapped=True")
         return self._device_address
 
     def view(self) -> memoryview:

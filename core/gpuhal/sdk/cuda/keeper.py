@@ -230,17 +230,20 @@ class Keeper:
 
     def _retire(self, *, finish: bool) -> None:
         """Let go of what finished work held. With `finish`, wait for all the work."""
+        device_failed = False
+        if finish:
+            try:
+                self.driver.synchronize(None)
+            except GpuHalError:
+                device_failed = True  # its work has ended, though no marker will say so
         done: list[_Queued] = []
         with self._queueing:
             for stream, queue in list(self._queued.items()):
-                while queue and (finish or self._reached(queue[0].marker)):
+                while queue and (device_failed or self._reached(queue[0].marker)):
                     done.append(queue.popleft())
                 if not queue:
                     del self._queued[stream]
         for queued in done:
-            if finish:
-                with suppress(GpuHalError):
-                    self.driver.wait(queued.marker, None)
             with suppress(GpuHalError):
                 self.driver.destroy_marker(queued.marker)
             self._let_go(queued.handles, queued.user)
