@@ -15,8 +15,16 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _no_writes_to_a_real_driver(monkeypatch):
+def _clean_environment(monkeypatch, request):
     monkeypatch.delenv("GPUHAL_PLUGINS", raising=False)
+    if not request.node.get_closest_marker("gpu"):
+        # Else a stand-in device would find the real libcudart that comes with the headers.
+        for variable in ("GPUHAL_NVML_CUDART", "GPUHAL_IXML_CUDART"):
+            monkeypatch.setenv(variable, "/nonexistent/libcudart.so")
+
+
+@pytest.fixture(autouse=True)
+def _no_writes_to_a_real_driver(monkeypatch):
     real_open = opening.open_host
 
     def guarded_open(plugins, *, writable=False, **options):
