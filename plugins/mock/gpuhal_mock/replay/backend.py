@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -44,12 +43,16 @@ _VARIABLES = {
 
 class ReplayBackend(BaseBackend):
     def __init__(self, recording: Recording, paths: Sequence[str]) -> None:
-        source = f"replay of {recording.kind} from {' and '.join(paths)}"
+        notes = [f"replay of {recording.kind} from {' and '.join(paths)}", *recording.notes]
+        values = _recorded_values(recording.devices)
+        specs = {name: _cheap_spec(name, seen) for name, seen in sorted(values.items())}
+        if unknown := [name for name, spec in specs.items() if spec is None]:
+            notes.append(f"left out, as their units are not known: {', '.join(unknown)}")
         super().__init__(
             [ReplayDevice(each, recording, n) for n, each in enumerate(recording.devices)],
-            detail="; ".join([source, *recording.notes]),
+            detail="; ".join(notes),
             versions=recording.versions,
-            metrics=_catalogue(recording.devices),
+            metrics=filter(None, specs.values()),
         )
 
     def environment(self, devices: Sequence[Any]) -> Mapping[str, str]:
@@ -63,8 +66,7 @@ class ReplayBackend(BaseBackend):
         return dict.fromkeys(_VARIABLES[infos[0].vendor], ",".join(names))
 
 
-def _catalogue(devices: Iterable[RecordedDevice]) -> Iterator[MetricSpec]:
-    """Every recorded metric, as a cheap one, so that a new snapshot reads them all again."""
+def _recorded_values(devices: Iterable[RecordedDevice]) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {}
     for device in devices:
         for each in (device, *device.partitions):
@@ -72,15 +74,20 @@ def _catalogue(devices: Iterable[RecordedDevice]) -> Iterator[MetricSpec]:
                 values.setdefault(name, []).append(value)
             for name in each.snapshot.missing:
                 values.setdefault(name, [])
-    for name, seen in values.items():
-        if name in METRICS:
-            yield evolve(METRICS[name], cheap=True)
-            continue
-        with contextlib.suppress(ValueError):  # a unit from a later release
-            spec = MetricSpec(name, "A metric that the recording has.", cheap=True)
-            # The recording plugin's own range is not known, but these values were within it.
-            bounds = [spec.minimum, spec.maximum, *seen]
-            yield evolve(spec, minimum=min(bounds), maximum=max(bounds))
+    return values
+
+
+def _cheap_spec(name: str, seen: list[float]) -> MetricSpec | None:
+    """Cheap, so that a new snapshot reads it again. None for a unit from a later release."""
+    if name in METRICS:
+        return evolve(METRICS[name], cheap=True)
+    try:
+        spec = MetricSpec(name, "A metric that the recording has.", cheap=True)
+    except ValueError:
+        return None
+    # The recording plugin's own range is not known, but these values were within it.
+    bounds = [spec.minimum, spec.maximum, *seen]
+    return evolve(spec, minimum=min(bounds), maximum=max(bounds))
 
 
 class ReplayDevice(BaseDevice):

@@ -56,7 +56,9 @@ def parse(text: str, start: int) -> Recording:
     cells = [row.words for row in rows]
     _check_symmetry(rows, links)
     facts = sum(word in ("Affinity", "ID") for word in header)
-    affinities = _affinities(rows, len(columns), facts, ends_here=not text.endswith("\n"))
+    if rows[-1].line == line_at(text, len(text)):
+        _check_last_row_is_whole(rows, len(columns) + facts)
+    affinities = _affinities(rows, len(columns), facts)
     iluvatar = any(label.startswith(("IX", "INTE")) for label in (*links, *legend))
     vendor = "iluvatar" if iluvatar else "nvidia"
     return Recording(
@@ -147,16 +149,18 @@ def _check_symmetry(rows: list[_Row], links: dict[str, Link]) -> None:
                 raise InputError(f"line {line}: GPU{a} to GPU{b} is {one}, but {other} in reverse")
 
 
-def _affinities(
-    rows: list[_Row], cells: int, facts: int, *, ends_here: bool
-) -> list[Affinity | None]:
-    """The `facts` after a row's cells are its CPUs, its NUMA node and its memory's own node."""
-    tails = [row.words[cells:] for row in rows]
-    if ends_here and len(tails[-1]) < min(map(len, tails[:-1]), default=facts):
+def _check_last_row_is_whole(rows: list[_Row], columns: int) -> None:
+    """Where the file ends within that row, cells that it lacks are cut off, not blank."""
+    if len(rows[-1].words) < max((len(row.words) for row in rows[:-1]), default=columns):
         raise InputError(f"it is truncated: line {rows[-1].line} stops early")
+
+
+def _affinities(rows: list[_Row], cells: int, facts: int) -> list[Affinity | None]:
+    """The `facts` after a row's cells are its CPUs, its NUMA node and its memory's own node."""
     cpu_list = cache(_cpu_list)
     found: list[Affinity | None] = []
-    for row, tail in zip(rows, tails, strict=True):
+    for row in rows:
+        tail = row.words[cells:]
         if len(tail) > facts or not all(map(_NUMBERS.fullmatch, tail)):
             extra = reprlib.repr(" ".join(tail))
             raise InputError(f"line {row.line}: {extra} does not fit the header's last columns")

@@ -1,0 +1,111 @@
+import gzip
+import json
+import os
+
+import pytest
+
+import gpuhal
+from support.command import run_gpuhal
+from support.recordings import SAMPLES, machine, refusal, replayed, sample, save
+
+NAMES = ["recent.xml", "pair.txt", "snapshot.json"]
+FORMS = {
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "code page": lambda text: text.encode("cp1252"),
+    "ssh -t": lambda text: text.replace("\n", "\r\r\n"),
+    "prompts": lambda text: f"[me@node ~]$ the-command\n{text}[me@node ~]$ ",
+    "a variable in the prompt": lambda text: f"LANG=C the-command\n\n{text}",
+    "colours": lambda text: "\x1b]0;title\x07\x1b[1;32m" + text.replace("\n", "\x1b[0m\x1b[K\n"),
+    "spaces": lambda text: text.expandtabs(),
+    "indented": lambda text: "    " + text.replace("\n", "\n    "),
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("form", FORMS)
+def test_however_it_was_saved_and_whatever_its_name(tmp_path, name, form):
+    path = save(tmp_path, FORMS[form](sample(name)), "misleading.toml")
+    assert machine(replayed(path)) == machine(replayed(SAMPLES / name))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "empty"),
+        ("Dear diary\n", "not a gpuhal snapshot, the output of"),
+        ("<html><body>404</body></html>", "not a gpuhal snapshot, the output of"),
+        ("[1, 2]", "not a gpuhal snapshot, the output of"),
+        ("======NVSMI LOG======\n", "save nvidia-smi -q -x instead"),
+        ("Failed to initialize NVML: Unknown Error\n", "error message"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
+        (gzip.compress(b"{}", mtime=0), "compressed"),
+    ],
+)
+def test_a_foreign_file_is_named_with_the_cause(tmp_path, content, cause):
+    path = save(tmp_path, content)
+    message = refusal(path)
+    assert message.startswith(f"{path}: ")
+    assert cause in message
+
+
+def test_what_is_not_a_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert "a pipe" in refusal(tmp_path / "pipe")
+    assert "a folder" in refusal(tmp_path)
+    assert "absent.json" in refusal(tmp_path / "absent.json")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_command_says_one_line_of_a_truncated_file(tmp_path, name):
+    path = save(tmp_path, sample(name)[:100])
+    done = run_gpuhal("-p", f"mock:{path}", "snapshot")
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"{path}: it is truncated" in line
+
+
+def test_a_profile_is_left_to_the_simulator(tmp_path):
+    from gpuhal_mock.replay import open_if_recording
+
+    for text in ('# GPU0 is hot\nlist = [\n{"a" = 1},\n]\n', "[[devices]]\ncount = 2\n"):
+        assert open_if_recording(str(save(tmp_path, text))) is None
+
+
+def report_of(count):
+    return f"<nvidia_smi_log>{'<gpu/>' * count}</nvidia_smi_log>"
+
+
+def snapshot_of(count):
+    return json.dumps({"format": 1, "taken_at": "2026-01-01T00:00:00Z", "devices": [{}] * count})
+
+
+def header_of(count):
+    return " ".join(f"GPU{n}" for n in range(count)) + "\nGPU0 X\n"
+
+
+@pytest.mark.parametrize("content_of", [report_of, snapshot_of, header_of])
+def test_too_many_devices(tmp_path, content_of):
+    assert "4097 devices, and the limit is 4096" in refusal(save(tmp_path, content_of(4097)))
+
+
+def test_as_many_devices_as_the_limit(tmp_path):
+    with gpuhal.open(f"mock:{save(tmp_path, snapshot_of(4096))}") as host:
+        assert len(host.devices) == 4096
+
+
+def test_too_large_a_file(tmp_path):
+    path = save(tmp_path, sample("recent.xml"))
+    os.truncate(path, (32 << 20) + 1)
+    assert "limit of 32 MiB" in refusal(path)
+
+
+@pytest.mark.parametrize("filler", [" ", "\n", "<?", "{ ", "<process_name>", "\x1b]", "[", "1"])
+def test_long_runs_do_not_stall_a_parser(tmp_path, filler):
+    """With quadratic time, a million characters would outlast the timeout."""
+    run = filler * (1_000_000 // len(filler))
+    assert refusal(save(tmp_path, f"{run}?"))
+    assert refusal(save(tmp_path, f"GPU0 GPU1\nGPU0 X {run}?"))
+    assert refusal(save(tmp_path, f"<nvidia_smi_log><{run}</nvidia_smi_log>"))
