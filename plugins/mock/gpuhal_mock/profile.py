@@ -1,0 +1,127 @@
+"""Reads a TOML profile."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gpuhal import InputError, sdk
+from gpuhal_mock import PROFILES, checks
+from gpuhal_mock.changes import FAULTS, FIRST_PID, Change, parse_change
+from gpuhal_mock.checks import Mistake, list_of, number, one_of, under, whole
+from gpuhal_mock.layout import GROUP_KEYS, MOST_DEVICES, Seat, lay_out
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_FORMAT = 1
+_MOST_BYTES = 1 << 20
+_MOST_CHANGES = 50_000  # each counts once for every device that it names
+_SCHEDULES = ("loads", "processes", "faults")
+
+SEED = whole(0, 2**63 - 1)
+_DEFAULTS = {"seed": 0, "numa_nodes": 1, "cpus": 64, "ambient_celsius": 25}
+_KEYS = {
+    "format": whole(1, _FORMAT),
+    "base": one_of("built-in profile", PROFILES),
+    "seed": SEED,
+    "numa_nodes": whole(1, 64),
+    "cpus": whole(1, 8192),
+    "ambient_celsius": number(-20, 60),
+    "devices": list_of(lambda group: checks.table(group, GROUP_KEYS, ["model"]), MOST_DEVICES),
+    **dict.fromkeys(_SCHEDULES, list_of(checks.any_table, _MOST_CHANGES)),
+}
+
+
+class Profile(NamedTuple):
+    source: str
+    seats: Sequence[Seat]
+    schedule: Mapping[str, Change]  # by the key that each has in the profile
+
+
+def read_profile(source: str) -> str:
+    """The text of a built-in profile, or of the file at this path."""
+    path = source
+    if source in PROFILES:
+        path = os.path.join(os.path.dirname(__file__), "profiles", f"{source}.toml")
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except FileNotFoundError:
+        cause = f"no such file, and no built-in profile ({', '.join(PROFILES)})"
+        raise InputError(f"{source}: {cause}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{source}: {getattr(error, 'strerror', error)}") from None
+    if len(content) > _MOST_BYTES:
+        raise InputError(f"{source}: a profile is at most {_MOST_BYTES >> 20} MiB")
+    try:
+        return content.decode(_encoding(content))
+    except UnicodeDecodeError:
+        raise InputError(f"{source}: not UTF-8 or UTF-16 text") from None
+
+
+def _encoding(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(content[:2].find(0), "utf-8-sig")
+
+
+def parse_profile(text: str, source: str, seed: int | None = None) -> Profile:
+    try:
+        keys = _checked_keys(text)
+        if seed is not None:
+            keys["seed"] = seed
+        if not keys.get("devices"):
+            raise Mistake("a profile needs a [[devices]] table, or a base", "devices")
+        seats = lay_out({**_DEFAULTS, **keys})
+        return Profile(source, seats, _schedule(keys, seats))
+    except Mistake as mistake:
+        raise InputError(f"{source}: {mistake}") from None
+
+
+def _checked_keys(text: str) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Mistake(f"not a TOML profile: {error}") from None
+    if type(version := document.get("format")) is int and version > _FORMAT:
+        raise Mistake(f"this gpuhal reads up to {_FORMAT}, not {version}: upgrade it", "format")
+    keys = checks.table(document, _KEYS)
+    if "base" not in keys:
+        return keys
+    base = _checked_keys(read_profile(keys["base"]))
+    return {**{key: base[key] for key in base.keys() - set(_SCHEDULES)}, **keys}
+
+
+def _schedule(keys: Mapping[str, Any], seats: Sequence[Seat]) -> dict[str, Change]:
+    schedule, size = {}, 0
+    for section in _SCHEDULES:
+        for position, entry in enumerate(keys.get(section, ())):
+            with under(key := f"{section}[{position}]"):
+                schedule[key] = parse_change(_as_entry(section, position, entry), seats)
+                if (size := size + len(schedule[key].devices)) > _MOST_CHANGES:
+                    raise Mistake(f"a profile makes at most {_MOST_CHANGES} changes to devices")
+    return schedule
+
+
+def _as_entry(section: str, position: int, entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    if section == "faults":
+        if "kind" not in entry:
+            raise Mistake(f"this key is required; choose from {', '.join(FAULTS)}", "kind")
+        with under("kind"):
+            one_of("fault", FAULTS)(entry["kind"])
+        return entry
+    if "kind" in entry:
+        raise Mistake("unknown key", "kind")
+    if section == "loads":
+        return {**entry, "kind": "load"}
+    process = {"pid": FIRST_PID + position, "memory_bytes": 0, **entry, "kind": "process"}
+    if "memory_mib" in process:
+        with under("memory_mib"):
+            process["memory_bytes"] = whole(0, 1 << 24)(process.pop("memory_mib")) * sdk.MIB
+    return process
