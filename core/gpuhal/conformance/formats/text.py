@@ -1,0 +1,66 @@
+"""The report for a terminal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from gpuhal.conformance.formats.summary import (
+    SIMULATED,
+    by_rule,
+    describe_failure,
+    overall,
+    printable,
+    subject,
+    tally,
+)
+from gpuhal.conformance.report import Report, Result, Verdict
+
+_IN_FULL = 2  # for each rule; its other devices are only named
+
+
+def render(report: Report, verbose: bool) -> str:
+    parts = [_lines(_heading(report)), _lines(_rules(report) if verbose else _chapters(report))]
+    for results in by_rule(report).values():
+        for verdict in (Verdict.FAILED, Verdict.WAIVED):
+            parts += _failures(report, [it for it in results if it.verdict == verdict], verbose)
+    parts.append(_lines(f"problem: {problem}" for problem in report.problems))
+    outcome = f"{'PASSED' if report.passed else 'FAILED'} in {report.seconds:.1f} s"
+    parts.append(_lines([f"{outcome}: {tally(report.results)}", *[SIMULATED] * report.simulated]))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _lines(lines: Iterable[str]) -> str:
+    return "\n".join(printable(line).rstrip() for line in lines)
+
+
+def _heading(report: Report) -> Iterator[str]:
+    plugins, mode = report.options["plugins"], report.options["mode"]
+    yield f"gpuhal {report.versions['gpuhal']} conformance: {plugins} ({mode})"
+    models = Counter(it.name or "unnamed" for it in report.devices if it.parent_id is None)
+    yield from (f"  {count} x {name}" for name, count in models.items())
+    if partitions := len(report.devices) - models.total():
+        yield f"  {partitions} partitions"
+
+
+def _chapters(report: Report) -> Iterator[str]:
+    from gpuhal.conformance.rules import CHAPTERS
+
+    for prefix, title in CHAPTERS.items():
+        if results := [result for result in report.results if result.rule.startswith(prefix)]:
+            yield f"{prefix}  {title:<22}{tally(results)}"
+
+
+def _rules(report: Report) -> Iterator[str]:
+    for rule, results in by_rule(report).items():
+        yield f"{rule}  {overall(results):<13}{report.rules[rule]}"
+        notes = dict.fromkeys(result.detail for result in results if result.detail)
+        yield from (f"{'':<22}({note})" for note in notes)
+
+
+def _failures(report: Report, results: list[Result], verbose: bool) -> Iterator[str]:
+    in_full = len(results) if verbose else _IN_FULL
+    yield from (describe_failure(report, result) for result in results[:in_full])
+    yield _lines(
+        f"{it.rule} also {it.verdict} on {subject(report, it.device)}" for it in results[in_full:]
+    )

@@ -1,0 +1,106 @@
+"""The supervisor's handle on one child process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from multiprocessing.connection import Pipe
+from typing import IO, Any
+
+from gpuhal.conformance.options import Options
+
+_START_SECONDS = 60  # for Python itself; no plugin runs yet
+_EXIT_SECONDS = 3
+
+# Not multiprocessing's processes, which would import the caller's __main__ again.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[3:]; from gpuhal.conformance.child import main; "
+    "main(*map(int, sys.argv[1:3]))"
+)
+
+
+def kill_group(leader: int, signal_number: int | None = None) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal_number or signal.SIGKILL)
+
+
+def last_words(output: IO[bytes]) -> str:
+    """The end of what a process printed, on one line."""
+    output.seek(max(output.seek(0, os.SEEK_END) - 16384, 0))
+    text = output.read().decode(errors="replace")
+    _, crashed, stack = text.rpartition("Fatal Python error: ")
+    lines = [line.strip() for line in (stack if crashed else text).splitlines() if line.strip()]
+    return " / ".join(lines[:3] if crashed else lines[-3:])[-400:]
+
+
+def describe_exit(status: int) -> str:
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
+class Child:
+    """It has a session of its own, so that Ctrl-C reaches only the supervisor."""
+
+    def __init__(self, options: Options, job: str, argument: object) -> None:
+        self.hung = False
+        self._job = options, job, argument
+        # An isolated host times a call out by itself, and says more about it.
+        self._patience = options.timeout + (2 if options.isolated else 0)
+        self._connection, theirs = Pipe()
+        their_lifeline, self._lifeline = os.pipe()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        descriptors = theirs.fileno(), their_lifeline
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, *map(str, (*descriptors, *sys.path))],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        finally:
+            theirs.close()
+            os.close(their_lifeline)
+
+    def messages(self) -> Iterator[Any]:
+        """Its messages, until it has finished, died or been silent for too long."""
+        allowed = max(self._patience, _START_SECONDS)
+        with contextlib.suppress(EOFError, OSError):
+            self._connection.send(self._job)
+            while self._connection.poll(allowed):
+                message = self._connection.recv()
+                allowed = self._patience + (message[1] if message[0] == "waiting" else 0)
+                yield message
+            self.hung = self._process.poll() is None
+
+    def let_exit(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+
+    def fate(self) -> str:
+        if self.hung:
+            return f"no answer for {self._patience:g} s"
+        self.let_exit()
+        words = last_words(self._output)
+        return f"the process {describe_exit(self._process.poll() or 0)}" + (words and f": {words}")
+
+    def stop(self) -> list[Any]:
+        """Kill it, and give the messages that it sent and that were not read."""
+        if self._process.returncode is None:
+            kill_group(self._process.pid)
+            self.let_exit()  # one that is stuck in the kernel is left behind
+        unread = []
+        with contextlib.suppress(Exception):  # the last may have been cut short
+            while self._connection.poll(0):
+                unread.append(self._connection.recv())
+        self._connection.close()
+        self._output.close()
+        os.close(self._lifeline)
+        return unread

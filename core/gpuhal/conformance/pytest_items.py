@@ -1,0 +1,71 @@
+"""Collects a `Suite`. One run, of the rules that pytest has selected, serves all of its items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+from attrs import evolve
+
+from gpuhal.conformance.formats.summary import describe_failure, printable
+from gpuhal.conformance.options import checked_options
+from gpuhal.conformance.plan import Task, all_tasks
+from gpuhal.conformance.report import Report, Verdict
+from gpuhal.conformance.runner import run_with
+
+
+class SuiteCollector(pytest.Collector):
+    def __init__(self, *, plugins: Sequence[str], options: Mapping[str, Any], **node: Any) -> None:
+        super().__init__(**node)
+        self._arguments = plugins, options
+        self._report: Report | None = None
+
+    def collect(self) -> Iterator[pytest.Item]:
+        plugins, options = self._arguments
+        try:
+            self._options = checked_options(*plugins, **options)
+            devices = run_with(evolve(self._options, rules=())).devices
+        except (TypeError, ValueError) as error:
+            raise self.CollectError(f"{self.name}: {error}") from None
+        if self._options.allow_writes and hasattr(self.config, "workerinput"):
+            raise self.CollectError("workers would undo each other's settings: run without -n")
+        for task in all_tasks(self._options, devices):
+            name = task.rule if task.device is None else f"{task.rule}[{printable(task.device)}]"
+            yield RuleItem.from_parent(self, name=name, suite=self, task=task)
+        yield RuleItem.from_parent(self, name="run", suite=self, task=None)
+
+    def report(self) -> Report:
+        if self._report is None:
+            items = [it for it in self.session.items if isinstance(it, RuleItem)]
+            rules = {it.task.rule for it in items if it.suite is self and it.task}
+            self._report = run_with(evolve(self._options, rules=tuple(rules)))
+        return self._report
+
+
+class RuleItem(pytest.Item):
+    """One rule on one device. With no task, what else fails a run, such as a stale waiver."""
+
+    def __init__(self, *, suite: SuiteCollector, task: Task | None, **node: Any) -> None:
+        super().__init__(**node)
+        self.suite, self.task = suite, task
+
+    def runtest(self) -> None:
+        report = self.suite.report()
+        if self.task is None:
+            if report.problems:
+                pytest.fail("\n".join(map(printable, report.problems)), pytrace=False)
+            return
+        result = next((it for it in report.results if (it.rule, it.device) == self.task), None)
+        if result is None:
+            pytest.fail("the device was there at collection, and is gone", pytrace=False)
+        if result.verdict == Verdict.FAILED:
+            pytest.fail(describe_failure(report, result), pytrace=False)
+        if result.verdict == Verdict.WAIVED:
+            pytest.xfail(printable(f"waived: {result.detail}"))
+        if result.verdict != Verdict.PASSED:
+            pytest.skip(printable(f"{result.verdict}: {result.detail}"))
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.suite.name}::{self.name}"

@@ -1,0 +1,99 @@
+"""How rules read a device, so that a reading set aside as invalid never counts as unsupported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from gpuhal.conformance.rule import Failure, expect
+from gpuhal.model.enums import Reason
+from gpuhal.model.errors import NoData, NoPermission, NotSupported
+from gpuhal.model.sample import Missing, Sample
+from gpuhal.protocols import Device
+
+T = TypeVar("T")
+
+MIB, GIB = 1 << 20, 1 << 30
+HONEST_ABSENCES = (Reason.NOT_SUPPORTED, Reason.NO_PERMISSION, Reason.NO_DATA)
+
+_PLACEHOLDERS = {"", "n/a", "[n/a]", "na", "none", "null", "unknown", "not supported", "-", "-1"}
+_UNITS = {"bytes": "bytes", "watts": "W", "joules": "J", "hertz": "Hz", "celsius": "C"}
+
+
+def refuse_faults(missing: Mapping[str, Missing]) -> None:
+    for name, why in missing.items():
+        if why.reason not in HONEST_ABSENCES:
+            raise Failure.from_error(f"a value for {name}", why.to_error())
+
+
+def read(device: Device, names: Iterable[str]) -> Sample:
+    """A sample that has at least one of the names."""
+    sample = device.metrics.read(names)
+    refuse_faults(sample.missing)
+    if not sample:
+        raise _absence(sample)
+    return sample
+
+
+def read_all(device: Device, *names: str) -> list[float]:
+    sample = read(device, names)
+    if sample.missing:
+        raise _absence(sample)
+    return [sample[name] for name in names]
+
+
+def read_one(device: Device, name: str) -> float | None:
+    sample = optional(read, device, [name])
+    return None if sample is None else sample[name]
+
+
+def _absence(sample: Sample) -> Exception:
+    for why in sample.missing.values():
+        if why.reason != Reason.NOT_SUPPORTED:
+            return why.to_error()
+    return NotSupported(f"the device does not report {listed(sample.missing) or 'any metric'}")
+
+
+def optional(call: Callable[..., T], *arguments: Any) -> T | None:
+    """The result, or None where the device honestly has none."""
+    try:
+        return call(*arguments)
+    except (NotSupported, NoPermission, NoData):
+        return None
+
+
+def supported_metrics(device: Device) -> list[str]:
+    return sorted(optional(device.metrics.supported) or ())
+
+
+def is_placeholder(text: str) -> bool:
+    return text.strip().lower() in _PLACEHOLDERS
+
+
+def shown(name: str, value: float) -> str:
+    """A value in the unit that its name ends in."""
+    number = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{number} {_UNITS.get(name.rpartition('_')[2], '')}".rstrip()
+
+
+def listed(items: Iterable[object], most: int = 4) -> str:
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if texts[most:] else "")
+
+
+def expect_between(name: str, value: float, low: float, high: float, why: str = "") -> None:
+    expected = f"{name} from {shown(name, low)} to {shown(name, high)}"
+    expect(low <= value <= high, f"{expected} ({why})" if why else expected, shown(name, value))
+
+
+def expect_same(device: Device, name: str, route: str, other: Callable[[], float | None]) -> None:
+    """Another route must give a value between two readings of the metric taken around it."""
+    before, value, after = read_one(device, name), optional(other), read_one(device, name)
+    if before is None or value is None or after is None:
+        return
+    low, high = sorted((before, after))
+    expect(
+        low * 0.999 <= value <= high * 1.001,
+        f"{route} to agree with the metric {name}, {shown(name, after)}",
+        shown(name, value),
+    )

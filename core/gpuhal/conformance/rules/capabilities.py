@@ -1,0 +1,156 @@
+"""What is declared works, what is not is refused, and enough is declared."""
+
+from __future__ import annotations
+
+from gpuhal.conformance.bench import Bench
+from gpuhal.conformance.calls import PASSIVE, calls_of, shows
+from gpuhal.conformance.readings import listed, optional, refuse_faults, supported_metrics
+from gpuhal.conformance.rule import Failure, NotRun, Steps, expect, expect_error, rule
+from gpuhal.conformance.rules.metrics import RATE_WINDOWS_SECONDS
+from gpuhal.model.enums import Capability, Reason
+from gpuhal.model.errors import GpuHalError, NoData, NoPermission, NotSupported
+from gpuhal.protocols import Device
+
+# No card has them all: unified memory has no total, and a partitioned chip no utilization.
+_VITAL_SIGNS = (
+    "memory_total_bytes",
+    "utilization_ratio",
+    "temperature_celsius",
+    "power_watts",
+    "clock_sm_hertz",
+)
+_FEWEST_ON_A_CHIP, _FEWEST_ON_A_PARTITION = 3, 1
+
+# Means over sessions, accesses or requests, of which an idle card has none.
+_MAY_HAVE_NO_DATA = ("encoder_", "_cache_", "_per_request_", ".")
+
+
+def _answers(device: Device, capability: Capability) -> tuple[list[str], list[GpuHalError]]:
+    """The calls that showed the capability, and the errors other than `NotSupported`."""
+    showing, errors = [], []
+    for label, call in calls_of(device, capability).items():
+        try:
+            showing += [label] if shows(capability, call()) else []
+        except NotSupported:
+            continue
+        except GpuHalError as error:
+            errors.append(error)
+    return showing, errors
+
+
+@rule(
+    "CAP-001",
+    "Every capability that the device declares works.",
+    cause="`capabilities` claims more than the device can do",
+)
+def declared_works(device: Device, bench: Bench) -> None:
+    for capability in PASSIVE:
+        if capability in device.capabilities:
+            showing, errors = _answers(device, capability)
+            for error in errors:
+                if not isinstance(error, NoPermission | NoData):
+                    raise Failure.from_error(f"{capability} to work, as declared", error)
+            expect(showing or errors, f"{capability} to work, as declared", "it is not supported")
+
+
+@rule(
+    "CAP-002",
+    "Every capability that the device does not declare raises `NotSupported` or lists nothing.",
+    cause="`capabilities` leaves it out, or a stub gives a made-up value",
+)
+def undeclared_is_refused(device: Device, bench: Bench) -> None:
+    for capability in PASSIVE:
+        if capability not in device.capabilities:
+            showing, errors = _answers(device, capability)
+            expected = f"NotSupported from {capability}, which is not declared"
+            expect(not showing, expected, f"a value from {listed(showing)}")
+            for error in errors:
+                raise Failure.from_error(expected, error)
+    if Capability.RUNTIME not in device.capabilities:
+        occasion = "the runtime, which is not declared"
+        expect_error(NotSupported, occasion, device.runtime.synchronize)
+
+
+@rule(
+    "CAP-003",
+    "A chip reads three or more of total memory, utilization, temperature, power and SM clock, "
+    "and a partition one or more.",
+    cause="the read table is nearly empty, or the caller may not read the device",
+)
+def minimum_set(device: Device, bench: Bench) -> None:
+    sample = device.metrics.read(_VITAL_SIGNS)
+    refuse_faults(sample.missing)
+    fewest = _FEWEST_ON_A_PARTITION if device.info.parent_id else _FEWEST_ON_A_CHIP
+    expected = f"{fewest} or more of {listed(_VITAL_SIGNS, 5)}"
+    expect(len(sample) >= fewest, expected, listed(sample) or "none")
+
+
+@rule(
+    "CAP-004",
+    "Every capability and metric named by `--require` is declared and gives a value.",
+    cause="the card, its driver or the plugin lacks it, or the caller may not read it",
+    scope="chip",
+)
+def required_set(device: Device, bench: Bench) -> Steps:
+    if not (required := bench.options.require):
+        raise NotRun("needs --require")
+    capabilities = [it for it in Capability if it in required]
+    metrics = [name for name in required if name not in capabilities]
+    lacking = [it for it in capabilities if it not in device.capabilities]
+    lacking += [it for it in capabilities if it in PASSIVE and not _answers(device, it)[0]]
+    unread = set(metrics)
+    with device.metrics.sampler(unread & set(supported_metrics(device))) as sampler:
+        for pause in (0, *RATE_WINDOWS_SECONDS):
+            yield pause
+            sample = sampler.read()
+            unread -= sample.keys()
+            if Reason.NO_DATA not in sample.missing.values():
+                break
+    absent = sorted({*map(str, lacking), *unread})
+    expect(not absent, f"all of {listed(required, 8)}", f"no {listed(absent, 8)}")
+
+
+@rule(
+    "CAP-005",
+    "Every metric that the device lists gives a value, a rate at least on a later read.",
+    cause="`supported()` lists what the hardware lacks, or a rate never gets its baseline",
+    needs=Capability.METRICS,
+)
+def listed_metrics_work(device: Device, bench: Bench) -> Steps:
+    names = supported_metrics(device)
+    unknown = [name for name in names if name not in bench.host.metric_catalogue]
+    cause = "a plugin's own metrics belong in PluginInfo.metrics"
+    expect(not unknown, "only metrics from the catalogue", listed(unknown), cause)
+    awaited = {name for name in names if not any(part in name for part in _MAY_HAVE_NO_DATA)}
+    with device.metrics.sampler(names) as sampler:
+        for pause in (0, *RATE_WINDOWS_SECONDS):
+            yield pause
+            missing = sampler.read().missing
+            refused = [name for name, why in missing.items() if why == Reason.NOT_SUPPORTED]
+            expect(
+                not refused, "a value for each listed metric", f"not_supported: {listed(refused)}"
+            )
+            awaited &= {name for name, why in missing.items() if why == Reason.NO_DATA}
+            if not awaited:
+                return
+    raise Failure("a value for each listed metric", f"still no_data: {listed(sorted(awaited))}")
+
+
+@rule(
+    "CAP-006",
+    "Every metric that the device does not list is `not_supported`.",
+    cause="`supported()` leaves it out, or a stub gives a made-up value",
+)
+def unlisted_metrics_are_refused(device: Device, bench: Bench) -> Steps:
+    names = bench.host.metric_catalogue.keys() - (optional(device.metrics.supported) or set())
+    with device.metrics.sampler(sorted(names)) as sampler:
+        sampler.read()
+        yield RATE_WINDOWS_SECONDS[0]
+        sample = sampler.read()
+    answers = [f"{name} = {value}" for name, value in sample.items()]
+    answers += [
+        f"{name} is {why.reason}"
+        for name, why in sample.missing.items()
+        if why.reason not in (Reason.NOT_SUPPORTED, Reason.NO_PERMISSION)
+    ]
+    expect(not answers, "not_supported for each metric that is not listed", listed(answers))

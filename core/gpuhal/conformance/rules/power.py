@@ -1,0 +1,138 @@
+"""Power, energy and heat."""
+
+from __future__ import annotations
+
+import time
+
+from gpuhal.conformance.bench import Bench
+from gpuhal.conformance.readings import expect_between, read, read_all, read_one, shown
+from gpuhal.conformance.rule import Failure, Steps, expect, rule
+from gpuhal.protocols import Device
+
+_CAPS = ("power_limit_watts", "power_limit_default_watts", "power_limit_max_watts")
+_OVERSHOOT = {"power_watts": 1.5, "power_instant_watts": 2.5}
+_LEAST_SHARE_OF_CAP = 0.002  # twice what a mistake of 1000 leaves of a card at its cap
+_LEAST_WATTS, _MOST_WATTS = 0.2, 5000
+
+_STEP_SECONDS = 0.1
+_SHORTEST_WINDOW_SECONDS, _LONGEST_WINDOW_SECONDS = 0.4, 4
+_METER_TOLERANCE = 1.3
+
+_THRESHOLDS = (
+    "temperature_slowdown_celsius",
+    "temperature_shutdown_celsius",
+    "temperature_max_operating_celsius",
+    "memory_temperature_max_celsius",
+)
+
+
+@rule(
+    "PWR-001",
+    "Power is above a trickle, and not far above the device's highest cap.",
+    cause="watts taken for milliwatts or the reverse, or 0 in place of no reading",
+    tries=20,  # power overshoots the cap for moments
+)
+def power_is_plausible(device: Device, bench: Bench) -> None:
+    sample = read(device, _OVERSHOOT)
+    cap = max(read_one(device, name) or 0 for name in _CAPS)
+    for name, watts in sample.items():
+        least = max(_LEAST_WATTS, _LEAST_SHARE_OF_CAP * cap)
+        why = f"the cap is {shown(name, cap)}" if cap else ""
+        expect_between(name, watts, least, _OVERSHOOT[name] * cap or _MOST_WATTS, why)
+
+
+@rule(
+    "PWR-002",
+    "Power caps are from 5 W to 5 kW, and the default and current caps lie within their bounds.",
+    cause="a wrong scale, or the lowest and highest caps are swapped",
+)
+def caps_are_ordered(device: Device, bench: Bench) -> None:
+    sample = read(device, (*_CAPS, "power_limit_min_watts"))
+    low, high = sample.get("power_limit_min_watts", 0), sample.get(_CAPS[2], _MOST_WATTS)
+    for name in (name for name in _CAPS if name in sample):
+        expect_between(name, sample[name], 5, _MOST_WATTS)
+        expect_between(name, sample[name], low, high, "the device's own bounds")
+
+
+@rule(
+    "PWR-003",
+    "The energy counter moves.",
+    cause="a value that is read once and kept, or 0 in place of no reading",
+)
+def energy_moves(device: Device, bench: Bench) -> Steps:
+    (first,), start = read_all(device, "energy_joules"), time.monotonic()
+    elapsed = 0.0
+    while elapsed < _LONGEST_WINDOW_SECONDS:
+        yield _STEP_SECONDS
+        elapsed = time.monotonic() - start
+        if read_all(device, "energy_joules") != [first]:
+            return
+    raise Failure("energy_joules to rise", f"{first:,.3f} J for {elapsed:.1f} s")
+
+
+@rule(
+    "PWR-004",
+    "Energy rises at a rate between the lowest and the highest power read meanwhile.",
+    cause="millijoules reported as joules, or one figure is the board's and the other the chip's",
+)
+def energy_matches_power(device: Device, bench: Bench) -> Steps:
+    """The window grows until they agree, which outlasts the counter's ticks and power's lag."""
+    earliest = time.monotonic()
+    first, *powers = read_all(device, "energy_joules", "power_watts")
+    latest = time.monotonic()
+    while True:
+        yield _STEP_SECONDS
+        shortest = time.monotonic() - latest
+        energy, power = read_all(device, "energy_joules", "power_watts")
+        longest = time.monotonic() - earliest
+        powers.append(power)
+        # A watt either way, since some drivers give whole watts.
+        low, high = min(powers) / _METER_TOLERANCE - 1, max(powers) * _METER_TOLERANCE + 1
+        used, mean = energy - first, (energy - first) / longest
+        agrees = used > 0 and low * shortest <= used <= high * longest
+        if agrees and shortest >= _SHORTEST_WINDOW_SECONDS:
+            return
+        if shortest >= _LONGEST_WINDOW_SECONDS and len(powers) > 10:
+            expected = f"energy to rise at {min(powers):.4g} to {max(powers):.4g} W, as power reads"
+            raise Failure(expected, f"{mean:.4g} W over {longest:.1f} s")
+
+
+@rule(
+    "PWR-005",
+    "A board draws no less than its chip, and no more than sixteen chips at their caps.",
+    cause="board and chip are swapped, or one has a wrong scale",
+    tries=30,  # the two meters average over different times
+)
+def board_takes_in_chip(device: Device, bench: Bench) -> None:
+    board, chip = read_all(device, "board_power_watts", "power_watts")
+    cap = read_one(device, "power_limit_watts") or _MOST_WATTS
+    why = f"the chip draws {shown('power_watts', chip)}"
+    expect_between("board_power_watts", board, 0.9 * chip - 1, 16 * cap, why)
+
+
+@rule(
+    "TMP-001",
+    "Temperatures are from 1 to 125 C, and the chip is below its shutdown temperature.",
+    cause="a wrong scale or unit, 0 in place of no reading, or a card that is overheating",
+    tries=3,
+)
+def temperature_is_plausible(device: Device, bench: Bench) -> None:
+    for name, celsius in read(
+        device, ("temperature_celsius", "memory_temperature_celsius")
+    ).items():
+        expect_between(name, celsius, 1, 125)
+        if name == "temperature_celsius" and (shutdown := read_one(device, _THRESHOLDS[1])):
+            expect_between(name, celsius, 1, shutdown, "where it shuts down")
+
+
+@rule(
+    "TMP-002",
+    "Temperature thresholds are from 40 to 150 C, and slowdown comes no later than shutdown.",
+    cause="a margin reported as a temperature, or two thresholds swapped",
+)
+def thresholds_are_ordered(device: Device, bench: Bench) -> None:
+    sample = read(device, _THRESHOLDS)
+    for name, celsius in sample.items():
+        expect_between(name, celsius, 40, 150)
+    slowdown, shutdown = sample.get(_THRESHOLDS[0], 0), sample.get(_THRESHOLDS[1], 150)
+    expect(slowdown <= shutdown, f"slowdown at {shutdown:g} C or less", f"{slowdown:g} C")

@@ -1,0 +1,125 @@
+"""Links, boards, affinity and PCIe."""
+
+from __future__ import annotations
+
+from gpuhal.conformance.bench import Bench
+from gpuhal.conformance.readings import listed, optional, read, read_one
+from gpuhal.conformance.rule import expect, rule
+from gpuhal.model.enums import Capability, LinkPath
+from gpuhal.model.errors import NotSupported
+from gpuhal.model.records import Link
+from gpuhal.protocols import Device
+
+_MOST_DIRECT_LINKS = 128
+_PCIE = {
+    ("pcie_width_lanes", "pcie_max_width_lanes"): (1, 2, 4, 8, 12, 16, 32),
+    ("pcie_generation_level", "pcie_max_generation_level"): (1, 2, 3, 4, 5, 6, 7),
+}
+
+
+def _links(device: Device, bench: Bench) -> dict[Device, Link]:
+    found = {peer: optional(device.topology.link, peer) for peer in bench.siblings(device)}
+    if not (links := {peer: link for peer, link in found.items() if link}):
+        raise NotSupported("the device reports no link to another chip")
+    return links
+
+
+def _described(link: Link | None) -> str:
+    return f"{link.path} with {link.direct_links} direct links" if link else "no answer"
+
+
+@rule(
+    "TOP-001",
+    "A link is the same from both of its ends.",
+    cause="each end counts its own links, whatever they lead to",
+    scope="chip",
+)
+def links_are_symmetric(device: Device, bench: Bench) -> None:
+    for peer, link in _links(device, bench).items():
+        there, back = _described(link), _described(optional(peer.topology.link, device))
+        expect(there == back, f"{there} back from {peer.info.id}", back)
+
+
+@rule(
+    "TOP-002",
+    "A chip has no more direct links to any peer than it has links that are up.",
+    cause="links are counted twice, or also when they are down",
+    scope="chip",
+)
+def links_within_active(device: Device, bench: Bench) -> None:
+    active = read_one(device, "links_active_count")
+    most = _MOST_DIRECT_LINKS if active is None else active
+    for peer, link in _links(device, bench).items():
+        count = link.direct_links or 0
+        expect(0 <= count <= most, f"0 to {most} direct links to {peer.info.id}", count)
+
+
+@rule(
+    "TOP-003",
+    "Two chips share a board's id exactly when their path is `same_board`, and not its position.",
+    cause="the board's id is a model's or a chip's, not the board's",
+    scope="chip",
+    needs=Capability.BOARD,
+)
+def boards_match_paths(device: Device, bench: Bench) -> None:
+    board = device.topology.board()
+    expect(board.id.strip(), "a board id", repr(board.id))
+    for peer in bench.siblings(device):
+        if (other := optional(peer.topology.board)) is None:
+            continue
+        shared, path = other.id == board.id, bench.host.link(device, peer).path
+        seen = f"the boards {board.id} and {other.id}, and the path {path}"
+        if path != LinkPath.UNKNOWN:
+            expected = f"board ids that match the path to {peer.info.id}"
+            expect(shared == (path == LinkPath.SAME_BOARD), expected, seen)
+        if shared:
+            expect(board.multi_chip is not False, f"multi_chip, as {peer.info.id} is on it", False)
+            apart = board.position is None or board.position != other.position
+            expect(apart, f"another position than {peer.info.id} has", board.position)
+
+
+@rule(
+    "TOP-004",
+    "Affinity names one or more CPUs, and a NUMA node that is None or 0 or more.",
+    cause="a CPU mask that is not decoded, or sysfs's -1 passed on as a node",
+    needs=Capability.AFFINITY,
+)
+def affinity_is_plausible(device: Device, bench: Bench) -> None:
+    affinity = device.topology.affinity()
+    numbers = affinity.cpus and all(type(it) is int and 0 <= it < 1 << 16 for it in affinity.cpus)
+    expect(numbers, "CPU numbers", listed(map(repr, affinity.cpus)) or "none")
+    node = affinity.numa_node
+    expect(node is None or 0 <= node < 1 << 12, "a NUMA node's number, or None", node)
+
+
+@rule(
+    "TOP-005",
+    "A snapshot's links are those that `host.link` gives for each pair.",
+    cause="the backend's links() differs from topology.link(), or lists the pairs out of order",
+    scope="plugin",
+)
+def snapshot_links_agree(bench: Bench) -> None:
+    if len(bench.host.devices) < 2:
+        raise NotSupported("there is only one chip")
+    for link in bench.host.snapshot([]).links:
+        alone = bench.host.link(bench.device(link.a), bench.device(link.b))
+        if (link.path, link.direct_links) == (LinkPath.UNKNOWN, None):
+            pair = bench.device(link.a).topology.link, bench.device(link.b)
+            if optional(*pair) is None:
+                continue  # the plugin cannot say, and only one route falls back on sysfs
+        expect(link == alone, f"{_described(alone)} from {link.a} to {link.b}", _described(link))
+
+
+@rule(
+    "TOP-006",
+    "The PCIe width and generation exist, and are no higher than their maximums.",
+    cause="current and maximum are swapped, or a speed or an enum's code is given as a generation",
+)
+def pcie_is_plausible(device: Device, bench: Bench) -> None:
+    sample = read(device, [name for pair in _PCIE for name in pair])
+    for (current, highest), possible in _PCIE.items():
+        for name in (name for name in (current, highest) if name in sample):
+            expect(sample[name] in possible, f"{name} of {listed(possible, 7)}", sample[name])
+        if current in sample and highest in sample:
+            expected = f"{current} of {sample[highest]} or less"
+            expect(sample[current] <= sample[highest], expected, sample[current])

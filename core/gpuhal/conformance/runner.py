@@ -1,0 +1,114 @@
+"""One run, from its options to its report."""
+
+from __future__ import annotations
+
+import platform
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime, timezone
+
+from attrs import evolve
+
+from gpuhal.conformance.files import Path, Waiver
+from gpuhal.conformance.options import DEFAULT_TIMEOUT_SECONDS, Options, checked_options
+from gpuhal.conformance.plan import all_tasks
+from gpuhal.conformance.report import Report, Result, Verdict
+from gpuhal.model.records import DeviceInfo
+from gpuhal.model.version import API_VERSION, VERSION
+
+
+def run(
+    *plugins: str,
+    isolated: bool = False,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    active: bool = False,
+    load: str | Sequence[str] | None = None,
+    allow_writes: bool = False,
+    require: Iterable[str] = (),
+    expect: Path | None = None,
+    waivers: Path | None = None,
+    only: Iterable[str] = (),
+    progress: Callable[[int, int], object] | None = None,
+) -> Report:
+    """Check the plugins, named as for `gpuhal.open`, and each of their devices.
+
+    The rules run in a child process, and `timeout` bounds a rule's silence there. `isolated` runs
+    them through an isolated host. `active` puts work on the devices, as does the command `load`.
+    `allow_writes` changes each setting and puts it back. `require` names capabilities and metrics
+    that every chip must have. `expect` and `waivers` are TOML files. `only` names rules or their
+    chapters. `progress` is called with the number of checks done and their total.
+    """
+    options = checked_options(
+        *plugins,
+        isolated=isolated,
+        timeout=timeout,
+        active=active,
+        load=load,
+        allow_writes=allow_writes,
+        require=require,
+        expect=expect,
+        waivers=waivers,
+        only=only,
+    )
+    return run_with(options, progress)
+
+
+def run_with(options: Options, progress: Callable[[int, int], object] | None = None) -> Report:
+    from gpuhal.conformance.rules import RULES
+    from gpuhal.conformance.supervisor import Supervisor
+
+    started_at, start = datetime.now(timezone.utc).replace(microsecond=0), time.monotonic()
+    found = Supervisor(options, progress)
+    found.run()
+    results = []
+    for task in all_tasks(options, found.devices):
+        why = options.why_not(RULES[task.rule].stage) or "the plugin gave no device to check"
+        results.append(found.results.get(task) or Result(*task, Verdict.NOT_RUN, why))
+    problems = [*found.problems, *([] if found.devices else ["no device was found"])]
+    problems += _faulty_waivers(options.waivers, results, found.devices)
+    return Report(
+        started_at=started_at,
+        seconds=round(time.monotonic() - start, 2),
+        hostname=platform.node(),
+        versions={
+            "gpuhal": VERSION,
+            "plugin API": ".".join(map(str, API_VERSION)),
+            "Python": platform.python_version(),
+            "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        },
+        options=options.summary(),
+        plugins=found.plugins,
+        devices=found.devices,
+        rules={result.rule: RULES[result.rule].sentence for result in results},
+        results=tuple(_waived(result, options.waivers, found.devices) for result in results),
+        problems=tuple(problems),
+    )
+
+
+def _covers(waiver: Waiver, result: Result, devices: Sequence[DeviceInfo]) -> bool:
+    if waiver.rule != result.rule:
+        return False
+    return waiver.covers(next((each for each in devices if each.id == result.device), None))
+
+
+def _waived(result: Result, waivers: Sequence[Waiver], devices: Sequence[DeviceInfo]) -> Result:
+    for waiver in waivers if result.verdict == Verdict.FAILED else ():
+        if _covers(waiver, result, devices):
+            return evolve(result, verdict=Verdict.WAIVED, detail=waiver.reason)
+    return result
+
+
+def _faulty_waivers(
+    waivers: Sequence[Waiver], results: Sequence[Result], devices: Sequence[DeviceInfo]
+) -> Iterator[str]:
+    from gpuhal.conformance.rules import RULES
+
+    judged = {result.rule for result in results if result.verdict != Verdict.NOT_RUN}
+    for waiver in waivers:
+        verdicts = {result.verdict for result in results if _covers(waiver, result, devices)}
+        if waiver.rule not in RULES:
+            yield f"the waiver of {waiver.rule} names no rule"
+        elif waiver.rule in judged and not verdicts:
+            yield f"the waiver of {waiver.rule} is stale: no device matches {waiver.device!r}"
+        elif verdicts - {Verdict.NOT_RUN} and Verdict.FAILED not in verdicts:
+            yield f"the waiver of {waiver.rule} is stale: the rule does not fail"
