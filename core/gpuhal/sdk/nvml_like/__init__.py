@@ -1,0 +1,44 @@
+"""For libraries that copy NVML's symbols and types: all that such plugins have in common."""
+
+from gpuhal.sdk.nvml_like.backend import NvmlLikeBackend
+from gpuhal.sdk.nvml_like.chip import NvmlLikeChip
+from gpuhal.sdk.nvml_like.clocks import CLOCK_TYPES, NvmlLikeClock
+from gpuhal.sdk.nvml_like.device import NvmlLikeDevice
+from gpuhal.sdk.nvml_like.gpm import GpmGroup
+from gpuhal.sdk.nvml_like.library import (
+    U32,
+    U64,
+    NvmlLikeLibrary,
+    Status,
+    first_supported,
+    optional,
+    unless_too_new,
+)
+from gpuhal.sdk.nvml_like.processes import ProcessList, process_name, read_processes
+from gpuhal.sdk.nvml_like.settings import COMPUTE_MODES, ON_OFF, ecc_mode, mode, threshold
+from gpuhal.sdk.nvml_like.topology import NvmlLikeTopology
+
+__all__ = [
+    "CLOCK_TYPES",
+    "COMPUTE_MODES",
+    "ON_OFF",
+    "U32",
+    "U64",
+    "GpmGroup",
+    "NvmlLikeBackend",
+    "NvmlLikeChip",
+    "NvmlLikeClock",
+    "NvmlLikeDevice",
+    "NvmlLikeLibrary",
+    "NvmlLikeTopology",
+    "ProcessList",
+    "Status",
+    "ecc_mode",
+    "first_supported",
+    "mode",
+    "optional",
+    "process_name",
+    "read_processes",
+    "threshold",
+    "unless_too_new",
+]

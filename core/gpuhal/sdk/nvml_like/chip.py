@@ -1,0 +1,156 @@
+"""A whole chip: its identity, and the rows and facts that every NVML-like library has."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from ctypes import c_int, c_void_p
+from functools import partial
+from typing import Any, ClassVar
+
+from gpuhal.model.errors import GpuHalError
+from gpuhal.model.health import Finding
+from gpuhal.model.pci import PciAddress
+from gpuhal.model.records import DeviceInfo
+from gpuhal.sdk.clibrary import Out, Symbols, Text
+from gpuhal.sdk.nvml_like import layouts
+from gpuhal.sdk.nvml_like.clocks import CLOCK_TYPES
+from gpuhal.sdk.nvml_like.device import NvmlLikeDevice
+from gpuhal.sdk.nvml_like.events import NvmlLikeEvents
+from gpuhal.sdk.nvml_like.library import U32, NvmlLikeLibrary, optional
+from gpuhal.sdk.nvml_like.settings import THRESHOLDS
+from gpuhal.sdk.nvml_like.topology import NvmlLikeTopology
+from gpuhal.sdk.rows import KIB, MEGA, PERCENT, Field, Row
+
+_BY_INDEX = ("nvmlDeviceGetHandleByIndex_v2", "nvmlDeviceGetHandleByIndex")
+_PCI_INFO = ("nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetPciInfo_v2", "nvmlDeviceGetPciInfo")
+_CUDA_VERSION = ("nvmlSystemGetCudaDriverVersion_v2", "nvmlSystemGetCudaDriverVersion")
+
+
+class NvmlLikeChip(NvmlLikeDevice):
+    """A subclass sets `topology`, and adds its own to `common_rows` and `facts`."""
+
+    device_file_prefix: ClassVar[str]
+    topology: NvmlLikeTopology
+    events: NvmlLikeEvents
+
+    def __init__(self, library: NvmlLikeLibrary, index: int) -> None:
+        super().__init__(library)
+        self.index = index
+        self.neighbours: Sequence[NvmlLikeChip] = ()  # the backend's other chips
+        self.events = NvmlLikeEvents(self)
+
+    def find_handle(self) -> int | None:
+        return self.library.call(_BY_INDEX, self.index, Out(c_void_p))  # type: ignore[no-any-return]
+
+    def renew_handle(self) -> None:
+        super().renew_handle()
+        self.events.subscribe(wait=False)
+
+    def identify(self) -> DeviceInfo:
+        _ = self.handle  # without one, the reason is raised and not left out
+        serial = optional(self.text, "nvmlDeviceGetSerial")
+        minor = optional(self.number, "nvmlDeviceGetMinorNumber")
+        info = DeviceInfo(
+            uuid=self.read_uuid(),
+            name=optional(self.text, "nvmlDeviceGetName"),
+            pci_address=optional(self.pci_address, _PCI_INFO),
+            serial=serial if serial and serial.strip("0") else None,
+            driver_version=optional(self.library.call, "nvmlSystemGetDriverVersion", Text(96)),
+            device_file=None if minor is None else f"{self.device_file_prefix}{minor}",
+        )
+        with contextlib.suppress(GpuHalError):
+            self.events.subscribe()  # the driver keeps no Xid from before this
+        return info
+
+    def pci_address(self, symbols: Symbols, *arguments: Any) -> PciAddress:
+        found: layouts.PciInfo = self.call(symbols, *arguments, Out(layouts.PciInfo))
+        return found.address()
+
+    def row(
+        self, name: str, scale: Any, symbols: Symbols, *arguments: Any, constant: bool = False
+    ) -> Row:
+        """One metric, from a call that ends in one `unsigned int`."""
+        return Row(self.bind(symbols, *arguments, U32), {name: scale}, constant=constant)
+
+    def utilization_row(self, **fields: str) -> Row:
+        """Each keyword is a metric, and its value the struct's field: `gpu` or `memory`."""
+        call = self.bind("nvmlDeviceGetUtilizationRates", Out(layouts.Utilization))
+        return Row(call, {name: Field(field, PERCENT) for name, field in fields.items()})
+
+    def engine_row(self, engine: str, symbol: str) -> Row:
+        return Row(self.bind(symbol, U32, U32), {f"{engine}_utilization_ratio": Field(0, PERCENT)})
+
+    def threshold_rows(self, *, constant: bool) -> Iterator[Row]:
+        for name, kind in THRESHOLDS.items():
+            symbol = "nvmlDeviceGetTemperatureThreshold"
+            yield self.row(name, lambda degrees: degrees or None, symbol, kind, constant=constant)
+
+    def power_limit_rows(self, to_watts: Callable[[int], float]) -> Iterator[Row]:
+        """The limits that are fixed."""
+        default = "nvmlDeviceGetPowerManagementDefaultLimit"
+        yield self.row("power_limit_default_watts", to_watts, default, constant=True)
+        yield Row(
+            self.bind("nvmlDeviceGetPowerManagementLimitConstraints", U32, U32),
+            {
+                "power_limit_min_watts": Field(0, convert=to_watts),
+                "power_limit_max_watts": Field(1, convert=to_watts),
+            },
+            constant=True,
+        )
+
+    def common_rows(self) -> Iterator[Row]:
+        """Put them last: several are fall-backs for rows that a plugin prefers."""
+        row, fixed = self.row, partial(self.row, constant=True)
+        yield self.memory_row()
+        yield row("temperature_celsius", 1, "nvmlDeviceGetTemperature", 0)
+        yield row("fan_speed_ratio", PERCENT, "nvmlDeviceGetFanSpeed")
+        yield row("fan_speed_ratio", PERCENT, "nvmlDeviceGetFanSpeed_v2", 0)
+        yield self.engine_row("encoder", "nvmlDeviceGetEncoderUtilization")
+        yield self.engine_row("decoder", "nvmlDeviceGetDecoderUtilization")
+        for domain, kind in CLOCK_TYPES.items():
+            yield row(f"clock_{domain}_hertz", MEGA, "nvmlDeviceGetClockInfo", kind)
+            yield fixed(f"clock_{domain}_max_hertz", MEGA, "nvmlDeviceGetMaxClockInfo", kind)
+        yield row("pcie_generation_level", 1, "nvmlDeviceGetCurrPcieLinkGeneration")
+        yield row("pcie_width_lanes", 1, "nvmlDeviceGetCurrPcieLinkWidth")
+        yield fixed("pcie_max_generation_level", 1, "nvmlDeviceGetMaxPcieLinkGeneration")
+        yield fixed("pcie_max_width_lanes", 1, "nvmlDeviceGetMaxPcieLinkWidth")
+        yield row("pcie_replays_count", 1, "nvmlDeviceGetPcieReplayCounter")
+        for counter, way in enumerate(("transmit", "receive")):
+            yield row(f"pcie_{way}_bytes_per_second", KIB, "nvmlDeviceGetPcieThroughput", counter)
+        yield Row(lambda: len(self.topology.active_ports()), {"links_active_count": 1})
+
+    def units(self, kind: str) -> Collection[int]:
+        return (optional(self.topology.active_ports) or ()) if kind == "link" else ()
+
+    def facts(self) -> Mapping[str, Callable[[], Any]]:
+        return {
+            "native_index": partial(self.number, "nvmlDeviceGetIndex"),
+            "minor_number": partial(self.number, "nvmlDeviceGetMinorNumber"),
+            "core_count": partial(self.number, "nvmlDeviceGetNumGpuCores"),
+            "board_part_number": partial(self.text, "nvmlDeviceGetBoardPartNumber"),
+            "vbios_version": partial(self.text, "nvmlDeviceGetVbiosVersion"),
+            "pci_vendor_id": lambda: self._pci().device_and_vendor_id & 0xFFFF,
+            "pci_device_id": lambda: self._pci().device_and_vendor_id >> 16,
+            "pci_subsystem_id": lambda: self._pci().subsystem_id,
+            "compute_capability": self._compute_capability,
+            "cuda_version": self._cuda_version,
+        }
+
+    def findings(self) -> Iterator[Finding]:
+        current, pending = optional(self.call, "nvmlDeviceGetEccMode", U32, U32) or (0, 0)
+        if current != pending:
+            yield Finding.standard("ecc_mode_pending")
+        if fallen := optional(self.topology.fallen_ports):
+            yield Finding.standard("link_down", f"link {', '.join(map(str, fallen))}")
+
+    def _pci(self) -> Any:
+        return self.call(_PCI_INFO, Out(layouts.PciInfo))
+
+    def _compute_capability(self) -> str:
+        major, minor = self.call("nvmlDeviceGetCudaComputeCapability", Out(c_int), Out(c_int))
+        return f"{major}.{minor}"
+
+    def _cuda_version(self) -> str | None:
+        version = self.library.call(_CUDA_VERSION, Out(c_int))
+        return f"{version // 1000}.{version % 1000 // 10}" if version > 0 else None

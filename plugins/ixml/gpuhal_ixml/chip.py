@@ -1,0 +1,146 @@
+"""One Iluvatar chip. IXML has NVML's names, but not always its units or meanings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from gpuhal import Action, DriverError, Finding, NotSupported, Process, Severity
+from gpuhal.sdk import Field, Group, Row, SettingTable
+from gpuhal.sdk.cuda import CudaRuntime
+from gpuhal.sdk.nvml_like import (
+    COMPUTE_MODES,
+    U32,
+    U64,
+    GpmGroup,
+    NvmlLikeChip,
+    NvmlLikeClock,
+    NvmlLikeLibrary,
+    ProcessList,
+    ecc_mode,
+    first_supported,
+    process_name,
+    read_processes,
+    threshold,
+)
+from gpuhal_ixml import cudart
+from gpuhal_ixml.topology import IluvatarTopology, sibling
+
+_ALL_PROCESSES: ProcessList = [("ixmlDeviceGetComputeAllProcesses", (32,))]
+_RUNNING_PROCESSES: ProcessList = [("nvmlDeviceGetComputeRunningProcesses", (16,))]
+
+_HEALTH_BITS = {
+    0x01: ("syshub", Action.DRAIN, "a fault in its system hub"),
+    0x02: ("memory_controller", Action.DRAIN, "a fault in its memory controller"),
+    0x04: ("over_temperature", Action.INSPECT, "that it is too hot"),
+    0x08: ("over_voltage", Action.INSPECT, "too high a voltage"),
+    0x10: ("ecc", Action.RESET, "an ECC fault"),
+    0x20: ("memory", Action.DRAIN, "a fault in its memory"),
+    0x40: ("pcie", Action.DRAIN, "a PCIe fault"),
+}
+
+_THRESHOLDS = (
+    "temperature_shutdown_celsius",
+    "temperature_slowdown_celsius",
+    "temperature_max_operating_celsius",
+    "memory_temperature_max_celsius",
+    "temperature_acoustic_celsius",
+)
+
+
+def _limit_watts(limit: int) -> float:
+    # The unit is unverified, but no cap is over 1,000 W or under 1,000 mW.
+    return limit if limit < 1000 else limit / 1000
+
+
+def _has_gpm_id(id_: int) -> bool:
+    return id_ < 98 and id_ not in (8, 51)
+
+
+class IluvatarChip(NvmlLikeChip):
+    device_file_prefix = "/dev/iluvatar"
+    clock: NvmlLikeClock
+    topology: IluvatarTopology
+
+    def __init__(self, library: NvmlLikeLibrary, index: int) -> None:
+        super().__init__(library, index)
+        self.clock = NvmlLikeClock(self, bits={})  # Iluvatar documents no throttle bit
+        self.topology = IluvatarTopology(self)
+        self.settings = SettingTable([ecc_mode(self), *(threshold(self, it) for it in _THRESHOLDS)])
+        self.runtime = CudaRuntime(lambda: self.info, cudart.libraries)
+
+    def rows(self) -> Iterator[Row | Group]:
+        yield self.utilization_row(utilization_ratio="gpu")  # `memory` is how full, not how busy
+        yield self.row("power_watts", 1, "nvmlDeviceGetPowerUsage")
+        yield Row(self._board_power, {"board_power_watts": 1})
+        yield self.row("power_limit_watts", _limit_watts, "nvmlDeviceGetEnforcedPowerLimit")
+        yield self.row("power_limit_watts", _limit_watts, "nvmlDeviceGetPowerManagementLimit")
+        yield from self.power_limit_rows(_limit_watts)
+        yield from self.threshold_rows(constant=False)
+        errors = {"ecc_corrected_count": Field(0), "ecc_uncorrected_count": Field(1)}
+        yield Row(self.bind("ixmlDeviceGetEccErros", U32, U32), errors)  # the vendor's spelling
+        yield GpmGroup(self, _has_gpm_id)
+        yield from self.common_rows()
+
+    def processes(self) -> Sequence[Process]:
+        found = read_processes(self, [*_RUNNING_PROCESSES, *_ALL_PROCESSES])
+        return [
+            Process(pid, memory, name=process_name(pid, self.device_file_prefix), kind="compute")
+            for pid, memory in found.items()
+        ]
+
+    def facts(self) -> Mapping[str, Callable[[], Any]]:
+        own: dict[str, Callable[[], Any]] = {
+            "compute_mode": lambda: COMPUTE_MODES.get(self.number("nvmlDeviceGetComputeMode")),
+            "busy": lambda: self.number("ixmlDeviceGetGpuBusyStatus") > 0,
+            "reset_status": partial(self.number, "ixmlDeviceGetResetStatus"),
+            "voltage_parts": lambda: list(self.call("ixmlDeviceGetGPUVoltage", U32, U32)),
+            "throttle_mask": partial(self.clock.mask, "Current"),
+            "supported_throttle_mask": partial(self.clock.mask, "Supported"),
+            "link_ports": self._link_ports,
+            "memory_v2": self._memory_v2,
+            "all_processes": self._all_processes,
+        }
+        return {**super().facts(), **{f"iluvatar.{name}": read for name, read in own.items()}}
+
+    def findings(self) -> Iterator[Finding]:
+        yield from super().findings()
+        try:
+            bits = self.call("ixmlDeviceGetHealth", U64)
+        except DriverError as error:
+            yield Finding.standard("unreadable", error.detail)
+            return
+        for bit, (code, action, what) in _HEALTH_BITS.items():
+            if bits & bit:
+                yield Finding(f"iluvatar.{code}", Severity.CRITICAL, action, f"It reports {what}")
+        if unknown := bits & ~sum(_HEALTH_BITS):
+            yield Finding.standard("hardware_fault", f"health bits {unknown:#x}")
+
+    def units(self, kind: str) -> Collection[int]:
+        # No call counts the engines, so each one's own status has to decide.
+        return super().units(kind) if kind == "link" else range(8)
+
+    def _board_power(self) -> int:
+        def from_sibling() -> int:
+            other = sibling(self) if self.topology.board().multi_chip else None
+            if other is None:
+                raise NotSupported("this device does not report its board's power")
+            return other.number(symbol)
+
+        # It may be that only one chip of a board answers.
+        symbol = "ixmlDeviceGetBoardPowerUsage"
+        return first_supported(partial(self.number, symbol), from_sibling)
+
+    def _link_ports(self) -> dict[str, list[list[int]]]:
+        ports = {str(it.info.pci_address): self.topology.ports_to(it) for it in self.neighbours}
+        return {address: pairs for address, pairs in ports.items() if pairs}
+
+    def _all_processes(self) -> list[dict[str, int | None]]:
+        found = read_processes(self, _ALL_PROCESSES)
+        return [{"pid": pid, "memory_bytes": memory} for pid, memory in found.items()]
+
+    def _memory_v2(self) -> dict[str, int]:
+        # Sources differ on the version word: the vendor's own is a plain 2, others use NVIDIA's.
+        found = first_supported(self.memory_v2_row(2).source, self.memory_v2_row().source)
+        return {f"{it}_bytes": getattr(found, it) for it in ("total", "reserved", "free", "used")}
