@@ -132,6 +132,20 @@ def test_a_callback_may_close_things_but_not_use_the_runtime(machine, runtime):
         runtime.copy(kept, b"1")
 
 
+def test_a_finalizer_may_close_a_buffer_in_the_middle_of_a_call(machine, runtime, gate):
+    class Payload(bytearray):
+        def __del__(self):
+            buffer.close()
+
+    stream, buffer = runtime.stream(), runtime.allocate(8)
+    stream.call(gate.wait)
+    runtime.copy(bytearray(8), Payload(8), stream=stream)
+    assert machine.used() == 8
+    gate.set()
+    stream.synchronize()
+    eventually(lambda: machine.used() == 0)
+
+
 def test_wrong_arguments_are_type_errors(runtime):
     stream = runtime.stream()
     for use in stream.call, stream.wait, stream.record().seconds_since:

@@ -27,7 +27,9 @@ OWNER = object()
 
 
 class _ThreadState(threading.local):
-    in_callback = False
+    #: In a stream's callback, or in the middle of a call, where a `__del__` or a signal handler
+    #: may come to close something. Either way the thread can neither wait nor call the driver.
+    busy = False
 
 
 this_thread = _ThreadState()
@@ -132,11 +134,21 @@ class Keeper:
             self.check()
         return handle
 
+    def on_device(self, work: Callable[[], T]) -> T:
+        def while_busy() -> T:
+            this_thread.busy = True
+            try:
+                return work()
+            finally:
+                this_thread.busy = False
+
+        return self.driver.run(while_busy)
+
     def run(self, work: Callable[[], T], *handles: Handle) -> T:
         """Do `work` on the device, with the handles held."""
         self.check()
-        if this_thread.in_callback:
-            raise NotSupported("a stream's callback cannot use the runtime")
+        if this_thread.busy:
+            raise NotSupported("the runtime cannot be used from a callback or within its own call")
         user = object()
 
         def held() -> T:
@@ -148,7 +160,7 @@ class Keeper:
                 self._let_go(handles, user)
                 self.collect(wait=False)
 
-        return self.driver.run(held)
+        return self.on_device(held)
 
     def queue(
         self, work: Callable[[], None], stream: Handle, *others: Handle, keep: object = None
@@ -189,11 +201,11 @@ class Keeper:
                 self._freeing.release()
 
     def sweep(self) -> None:
-        if this_thread.in_callback:
+        if this_thread.busy:
             self.sweep_in_background()
         elif not self.forked:
             with suppress(GpuHalError):
-                self.driver.run(lambda: self.collect(wait=True))
+                self.on_device(lambda: self.collect(wait=True))
 
     def sweep_in_background(self) -> None:
         if not self.forked and self._background.acquire(blocking=False):
@@ -204,7 +216,7 @@ class Keeper:
 
     def _sweep_then_rest(self) -> None:
         try:
-            self.driver.run(lambda: self.collect(wait=True))
+            self.on_device(lambda: self.collect(wait=True))
         except GpuHalError:
             return
         finally:
@@ -216,8 +228,7 @@ class Keeper:
         self._closed = True
         for handle in list(self._handles):
             handle.let_go(OWNER)
-        if self._handles:
-            self.sweep()
+        self.sweep()
 
     def before_exit(self) -> None:
         """No stream or sweep may touch Python's memory while the interpreter takes it down."""
@@ -226,7 +237,7 @@ class Keeper:
         self._background.acquire()  # for good
         if self._queued:
             with suppress(GpuHalError):
-                self.driver.run(lambda: self._retire(finish=True))
+                self.on_device(lambda: self._retire(finish=True))
 
     def _retire(self, *, finish: bool) -> None:
         """Let go of what finished work held. With `finish`, wait for all the work."""
@@ -236,17 +247,17 @@ class Keeper:
                 self.driver.synchronize(None)
             except GpuHalError:
                 device_failed = True  # its work has ended, though no marker will say so
-        done: list[_Queued] = []
-        with self._queueing:
+        with self._queueing:  # to the end, so that whoever waited for the work finds all let go
             for stream, queue in list(self._queued.items()):
                 while queue and (device_failed or self._reached(queue[0].marker)):
-                    done.append(queue.popleft())
+                    self._forget(queue.popleft())
                 if not queue:
                     del self._queued[stream]
-        for queued in done:
-            with suppress(GpuHalError):
-                self.driver.destroy_marker(queued.marker)
-            self._let_go(queued.handles, queued.user)
+
+    def _forget(self, queued: _Queued) -> None:
+        with suppress(GpuHalError):
+            self.driver.destroy_marker(queued.marker)
+        self._let_go(queued.handles, queued.user)
 
     def _reached(self, marker: Any) -> bool:
         try:

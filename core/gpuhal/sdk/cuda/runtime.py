@@ -26,7 +26,7 @@ class BaseRuntime(ABC):
         self.__keeper: Keeper | None = None
         self.__closed = False
         self.__pid = os.getpid()
-        self.__lock = threading.Lock()
+        self.__lock = threading.RLock()  # a signal handler may close it
         self.__open_ranges = 0
 
     @abstractmethod
@@ -109,7 +109,7 @@ class BaseRuntime(ABC):
             yield
         finally:
             if not keeper.forked:
-                keeper.driver.run(lambda: count(-1))  # even if the runtime was closed meanwhile
+                keeper.on_device(lambda: count(-1))  # even if the runtime was closed meanwhile
 
     def __connected(self) -> Keeper:
         if self.__pid != os.getpid():  # before the lock, which a fork may have copied held

@@ -53,14 +53,14 @@ class WorkQueue(Resource):
         keeper, stream, failures = self._keeper, self._handle, self._failures
 
         def guarded() -> None:
-            this_thread.in_callback = True
+            this_thread.busy = True
             try:
                 callback()
             except BaseException as error:
                 if not failures:  # later ones are most often its consequences
                     failures.append(error)
             finally:
-                this_thread.in_callback = False
+                this_thread.busy = False
 
         keeper.queue(lambda: keeper.driver.call(stream.value, guarded), stream)
 
@@ -81,7 +81,7 @@ class WorkQueue(Resource):
 
     def close(self) -> None:
         """Wait for the work, so that neither it nor a callback's exception is lost."""
-        can_wait = not (this_thread.in_callback or self._keeper.forked)
+        can_wait = not (this_thread.busy or self._keeper.forked)
         try:
             if can_wait:
                 with suppress(Closed):
