@@ -78,7 +78,7 @@ def test_slices_are_there_when_the_parent_may_not_be_read(recent):
     first, second = parent.partitions()
     assert [it.memory.usage().total_bytes for it in (first, second)] == [40000 * MIB, 20000 * MIB]
     assert (second.info.parent_id, second.info.uuid) == (parent.info.id, None)
-    assert first.details()["nvidia.multiprocessor_count"] == 60
+    assert first.details()["nvidia.sm_count"] == 60
     assert (first.processes(), second.processes()) == ((), (gpuhal.Process(777, kind="both"),))
     assert recent.environment([second])["CUDA_VISIBLE_DEVICES"] == f"MIG-{parent.info.uuid}/5/0"
 
@@ -149,6 +149,12 @@ def test_a_count_with_an_unreadable_part_is_absent(tmp_path):
     text = edited("recent.xml", "<dram_uncorrectable>0", "<dram_uncorrectable>Unknown Error")
     device = replayed(save(tmp_path, text)).devices[0]
     assert device.missing["ecc_uncorrected_count"] == "driver_error"
+
+
+def test_separate_cards_with_one_board_id_are_not_one_board(tmp_path):
+    snapshot = replayed(save(tmp_path, sample("early.xml").replace("board>Yes", "board>No")))
+    assert snapshot.devices[0].board.id != snapshot.devices[1].board.id
+    assert snapshot.links[0].path == "unknown"
 
 
 def test_masked_uuids_still_give_distinct_devices(tmp_path):

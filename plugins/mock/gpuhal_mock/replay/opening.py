@@ -40,6 +40,8 @@ _FOREIGN = (
 def open_if_recording(argument: str) -> Backend | None:
     """The machine in `FILE` or `XML+TOPO`, or None if the file is a simulator's profile."""
     paths = _paths(argument)
+    if re.fullmatch(r"[\w-]+", argument) and not os.path.exists(argument):
+        return None  # a misspelt built-in profile, which the simulator explains
     found = [recording for path in paths if (recording := _load(path)) is not None]
     if len(paths) == 1 and not found:
         return None

@@ -44,8 +44,6 @@ def read_gpu(gpu: Element, index: int, versions: Mapping[str, str]) -> RecordedD
             readings[f"ecc_{kind}{infix}_count"] = count
         answers[call] = optional(counts)
     minor = optional(values.whole(gpu, "minor_number"))
-    board = optional(values.text(gpu, "board_id"))
-    multi_chip = optional(values.flag(gpu, "multigpu_board"))
     snapshot = _snapshot(
         readings,
         uuid=optional(values.text(gpu, "uuid")),
@@ -54,7 +52,7 @@ def read_gpu(gpu: Element, index: int, versions: Mapping[str, str]) -> RecordedD
         serial=optional(values.text(gpu, "serial")),
         driver_version=versions.get("driver"),
         device_file=None if minor is None else f"/dev/nvidia{minor}",
-        board=None if board is None else Board(id=board, multi_chip=multi_chip),
+        board=_board(gpu, index),
     )
     cuda = {"cuda_version": versions["cuda"]} if "cuda" in versions else {}
     return RecordedDevice(
@@ -91,6 +89,14 @@ def _address(gpu: Element) -> PciAddress | None:
         with contextlib.suppress(ValueError):
             return PciAddress.parse(spelling or "")
     return None
+
+
+def _board(gpu: Element, index: int) -> Board | None:
+    number = optional(values.text(gpu, "board_id"))
+    multi_chip = optional(values.flag(gpu, "multigpu_board"))
+    # The number really names a PCIe switch, which separate cards can share.
+    own = f"@{_address(gpu) or index}" if multi_chip is False else ""
+    return None if number is None else Board(id=number + own, multi_chip=multi_chip)
 
 
 def _instance(element: Element) -> Instance:
@@ -141,6 +147,7 @@ def _slices(
             name=parent.name,
             pci_address=parent.pci_address,
             driver_version=parent.driver_version,
+            board=parent.board,
         )
         own = processes if isinstance(processes, Missing) else by_instance.get(instance, ())
         yield RecordedDevice(

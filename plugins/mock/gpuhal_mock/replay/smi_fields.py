@@ -64,7 +64,7 @@ QUANTITY_DETAILS = {
         "module_power_readings/power_draw",
         "module_power_readings/instant_power_draw",
     ),
-    "nvidia.multiprocessor_count": ("device_attributes/shared/multiprocessor_count",),
+    "nvidia.sm_count": ("device_attributes/shared/multiprocessor_count",),
 }
 TEXT_DETAILS = {
     "architecture": ("product_architecture",),
@@ -111,6 +111,7 @@ FINDING_CODES = {
     ("gpu_reset_status/drain_and_reset_recommended", "Yes"): "reset_required",
     ("gpu_recovery_action", "Reset"): "reset_required",
     ("gpu_recovery_action", "Drain and Reset"): "reset_required",
+    ("gpu_recovery_action", "Drain P2P"): "reset_required",
     ("gpu_recovery_action", "Reboot"): "reboot_required",
     ("ecc_errors/aggregate/sram_threshold_exceeded", "Yes"): "hardware_fault",
     ("ecc_errors/unrepairable_memory", "Yes"): "hardware_fault",
