@@ -1,6 +1,30 @@
 """Placement, pools and leases, for schedulers that embed gpuhal."""
 
+from gpuhal.scheduling.juice import pci_bus_string, read_juice
+from gpuhal.scheduling.lease import Lease, read_leases, revoke_lease
+from gpuhal.scheduling.location import LedgerError, default_ledger
 from gpuhal.scheduling.placement import Placement, pair_score, place
+from gpuhal.scheduling.pool import Pool
+from gpuhal.scheduling.records import LeaseRecord
 from gpuhal.scheduling.request import Need, Request, Unsatisfiable
+from gpuhal.scheduling.visibility import VisibleDevices, visible_devices
 
-__all__ = ["Need", "Placement", "Request", "Unsatisfiable", "pair_score", "place"]
+__all__ = [
+    "Lease",
+    "LeaseRecord",
+    "LedgerError",
+    "Need",
+    "Placement",
+    "Pool",
+    "Request",
+    "Unsatisfiable",
+    "VisibleDevices",
+    "default_ledger",
+    "pair_score",
+    "pci_bus_string",
+    "place",
+    "read_juice",
+    "read_leases",
+    "revoke_lease",
+    "visible_devices",
+]

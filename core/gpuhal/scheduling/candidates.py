@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from attrs import evolve, frozen
 
@@ -11,7 +11,10 @@ from gpuhal.model.enums import HealthState
 from gpuhal.model.errors import NoSuchDevice
 from gpuhal.model.pci import PciAddress
 from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
+from gpuhal.scheduling.records import claim_on
 from gpuhal.scheduling.request import DeviceKey
+
+MEMORY_METRICS = tuple(f"memory_{part}_bytes" for part in ("total", "reserved", "used", "free"))
 
 
 @frozen(kw_only=True, eq=False)
@@ -48,10 +51,9 @@ def candidates_of(
     *,
     busy: Collection[object] = (),
     promised: Mapping[str, int],
-    allow: Iterable[DeviceKey] | None = None,
+    allowed: Collection[str] | None = None,
     awaited: Collection[str] = (),
 ) -> list[Candidate]:
-    allowed = None if allow is None else {find(snapshot, key).id for key in allow}
     devices = list(with_partitions(snapshot))
     # Devices that use the host's RAM draw on one store, so a promise on one binds them all.
     promised_of_host = sum(promised.get(each.id, 0) for each, _ in devices if each.memory_shared)
@@ -70,7 +72,7 @@ def candidates_of(
                 failed=HealthState.FAILED in (device.health.state, chip.health.state),
                 busy=any(each in busy for each in ids),
                 shared=any(each in promised for each in ids),
-                awaited=device.id in awaited,
+                awaited=claim_on(device) in awaited,
             )
         )
     return found
@@ -78,9 +80,7 @@ def candidates_of(
 
 def memory_of(device: DeviceSnapshot) -> tuple[int | None, int | None]:
     """The bytes that jobs could have in all, and those that are free now."""
-    total, reserved, used, free = (
-        device.metrics.get(f"memory_{part}_bytes") for part in ("total", "reserved", "used", "free")
-    )
+    total, reserved, used, free = map(device.metrics.get, MEMORY_METRICS)
     if free is None and total is not None:
         free = max(0, total - (reserved or 0) - (used or 0))
     if free is None:

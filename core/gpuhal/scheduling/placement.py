@@ -12,7 +12,7 @@ from attrs import frozen
 from gpuhal.model.enums import HealthState, LinkPath
 from gpuhal.model.records import Link
 from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
-from gpuhal.scheduling.candidates import Candidate, candidates_of, memory_of
+from gpuhal.scheduling.candidates import Candidate, candidates_of, find, memory_of
 from gpuhal.scheduling.request import DeviceKey, Request, as_keys
 from gpuhal.scheduling.search import Quota, best_group
 from gpuhal.scheduling.shortlist import Demand, shortlist
@@ -88,7 +88,7 @@ def place(
         snapshot,
         busy=set(as_keys(busy)),
         promised=promised or {},
-        allow=None if allow is None else as_keys(allow),
+        allowed=None if allow is None else {find(snapshot, key).id for key in as_keys(allow)},
     )
     return choose(snapshot, Demand(snapshot, request), candidates)
 

@@ -189,7 +189,8 @@ def _memory_refusal(demand: Demand, family: list[Candidate]) -> Unsatisfiable | 
     if who not in demand.named:
         enough = sum(demand.room(each) >= size for each in loose)
         wanted = sum(each >= size for each in demand.loose_sizes)
-        who = f"{enough} of the {wanted} devices needed have it, and the next best, {who},"
+        rank = f"it is free on {enough} of the {wanted} needed, and the next" if enough else "the"
+        who = f"{rank} best device, {who},"
     has = f"has {size_text(demand.room(worst))} available, {size_text(short_by)} short"
     return Unsatisfiable(
         f"{size_text(size)} of memory asked for: {who} "

@@ -1,0 +1,84 @@
+"""Where a ledger lies, and who may write it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from gpuhal.model.errors import InputError
+
+SHARED_FOLDER = Path("/var/lib/gpuhal")
+
+
+class LedgerError(InputError):
+    """A ledger cannot be used. The message names it and the cause; the file is left as it is."""
+
+
+def current_uid() -> int | None:
+    return os.geteuid() if hasattr(os, "geteuid") else None
+
+
+def default_ledger(shared_folder: str | os.PathLike[str] = SHARED_FOLDER) -> Path:
+    """GPUHAL_LEDGER, else the machine's ledger if root has made its folder, else the user's own."""
+    if named := os.environ.get("GPUHAL_LEDGER"):
+        return Path(named)
+    if os.path.lexists(shared_folder):
+        found = os.stat(shared_folder)
+        # Without setgid, a journal left by one user's crash could not be read by the next user.
+        unshared_journals = found.st_mode & (stat.S_IWGRP | stat.S_ISGID) == stat.S_IWGRP
+        if found.st_uid != 0 or found.st_mode & (stat.S_IWOTH | stat.S_ISVTX) or unshared_journals:
+            raise LedgerError(
+                f"{shared_folder} must belong to root and be writable by one group only: "
+                f"sudo install -d -o root -g GROUP -m 2775 {shared_folder}"
+            )
+        return Path(shared_folder, "leases.db")
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    folder = (state if state.is_absolute() else Path.home() / ".local/state") / "gpuhal"
+    # Root with another's HOME, as under sudo -E, must neither make nor use that user's folder.
+    nearest = next(each for each in (folder, *folder.parents) if each.exists())
+    if nearest.stat().st_uid in (0, current_uid()):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        found = folder.stat()
+        if found.st_uid == current_uid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            return folder / f"leases-{os.uname().nodename}.db"  # machines may share a home
+    raise LedgerError(f"{folder} must belong to you and be writable by nobody else")
+
+
+def is_private(path: Path) -> bool:
+    return not path.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def check_file(path: Path) -> None:
+    """Refuse what another user of the folder could have put there to misdirect our writes."""
+    found = path.lstat()
+    if stat.S_ISLNK(found.st_mode) and found.st_uid not in (0, current_uid()):
+        raise LedgerError(f"the ledger {path} is another user's symbolic link")
+    if not path.is_file():
+        raise LedgerError(f"the ledger {path} is not a regular file")
+    with contextlib.suppress(FileNotFoundError):
+        journal = os.lstat(f"{path.resolve()}-journal")
+        if not stat.S_ISREG(journal.st_mode) or journal.st_nlink > 1:
+            raise LedgerError(f"{path}-journal is not the ledger's own journal")
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Make the file appear whole, unless it is there, open to those who can write its folder."""
+    folder = path.parent.stat()
+    descriptor, draft = tempfile.mkstemp(prefix=".gpuhal-", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+            if not folder.st_mode & stat.S_ISVTX and hasattr(os, "fchmod"):
+                mode = folder.st_mode & 0o666
+                if os.fstat(descriptor).st_gid != folder.st_gid:  # so it counts among the others
+                    mode = mode & 0o606 | (mode & 0o6) << 3
+                os.fchmod(descriptor, mode)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        os.unlink(draft)
