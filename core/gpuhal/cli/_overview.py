@@ -48,7 +48,8 @@ def memory_text(device: DeviceSnapshot) -> str | None:
     sizes = [device.metrics.get(name) for name in MEMORY]
     if sizes == [None, None]:
         return None
-    return "/".join(ABSENT if size is None else f"{size / MIB:.0f}" for size in sizes)
+    used, total = (ABSENT if size is None else f"{size / MIB:.0f}" for size in sizes)
+    return f"{used:>{len(total)}}/{total}"  # as wide as it can get, so a live table holds still
 
 
 def short_ids(snapshot: Snapshot) -> dict[str, str]:

@@ -11,7 +11,7 @@ from gpuhal.cli._text import DEFAULT_COLUMNS, clipped, columns, paint, printable
 ABSENT = "-"
 
 _NARROWEST = 12  # of a column that is clipped or wrapped
-_NARROWEST_PROSE = 32
+_NARROWEST_PROSE = 26
 _INDENT = "    "
 
 
@@ -29,8 +29,12 @@ class _Column:
         self.clip = clip
         self.width = max(width_of(cell.text) for cell in cells)
 
-    def longest_word(self) -> int:
-        return max(width_of(word) for cell in self.cells for word in cell.text.split(" "))
+    def floors(self, room: int) -> tuple[int, int, int]:
+        """How narrow it may get while others are cut, then wrapped, then broken within words."""
+        if self.clip:
+            return _NARROWEST, _NARROWEST, _NARROWEST
+        word = max(width_of(word) for cell in self.cells for word in cell.text.split(" "))
+        return room, max(word, _NARROWEST), max(min(word, room // 2), _NARROWEST)
 
     def lines(self, row: int) -> Iterator[str]:
         text, style = self.cells[row]
@@ -52,8 +56,8 @@ def table(
     """A plain table, in which None is a dash. Empty headers are not printed.
 
     Columns are named by their headers. Where room is short, the `optional` ones go, last first;
-    then those in `clip` are cut; then the widest wrap. If the last is `prose`, it moves beneath
-    its row before it gets too narrow to read.
+    then those in `clip` are cut; then the widest wrap; and what still does not fit goes on in a
+    block below. If the last is `prose`, it moves beneath its row before it gets too narrow to read.
     """
     grid = [[_cell(each) for each in row] for row in rows]
     if any(headers):
@@ -66,24 +70,25 @@ def table(
     ]
     room = columns()
     for unwanted in reversed(optional):
-        if _excess([column for _, column in named], room or DEFAULT_COLUMNS, gap) > 0:
+        if _width([column for _, column in named], gap) > (room or DEFAULT_COLUMNS):
             named = [(header, column) for header, column in named if header != unwanted]
     shown = [column for _, column in named]
+    if room is None:
+        return _render(shown, None, gap)
+    *blocks, last = _blocks(shown[:-1] if prose else shown, room, gap)
     beneath = None
-    if room is not None:
-        excess = _excess(shown, room, gap)
-        if prose and excess > 0 and shown[-1].width - excess < _NARROWEST_PROSE:
-            beneath = shown.pop()
+    if prose:
+        if room - _width(last, gap) - gap >= min(shown[-1].width, _NARROWEST_PROSE):
+            last.append(shown[-1])
+        else:
+            beneath = shown[-1]
             beneath.width = room - len(_INDENT)
-        _shrink(shown, room, gap)
-    lines = []
-    for row in range(len(grid)):
-        for parts in zip_longest(*(column.lines(row) for column in shown)):
-            filled = (part or " " * column.width for part, column in zip(parts, shown, strict=True))
-            lines.append((" " * gap).join(filled))
-        if beneath and beneath.cells[row].text and (row or not any(headers)):
-            lines += [_INDENT + line for line in beneath.lines(row)]
-    return "\n".join(line.rstrip() for line in lines)
+            beneath.cells = [Cell(""), *beneath.cells[1:]] if any(headers) else beneath.cells
+    texts = []
+    for block in [*blocks, last]:
+        _shrink(block, room, gap)
+        texts.append(_render(block, beneath if block is last else None, gap))
+    return "\n\n".join(texts)
 
 
 def _cell(value: object) -> Cell:
@@ -92,24 +97,42 @@ def _cell(value: object) -> Cell:
     return Cell(ABSENT if value is None else printable(str(value)))
 
 
-def _excess(shown: Sequence[_Column], room: int, gap: int) -> int:
-    return sum(column.width + gap for column in shown) - gap - room
+def _width(block: Sequence[_Column], gap: int) -> int:
+    return sum(column.width + gap for column in block) - gap
 
 
-def _shrink(shown: Sequence[_Column], room: int, gap: int) -> None:
-    if _excess(shown, room, gap) <= 0:
+def _blocks(shown: Sequence[_Column], room: int, gap: int) -> list[list[_Column]]:
+    """The columns, in one block if they can be made to fit. The first leads every block."""
+    least = sum(min(column.width, column.floors(room)[-1]) + gap for column in shown) - gap
+    if least <= room:
+        return [list(shown)]
+    blocks = [list(shown[:2])]
+    for column in shown[2:]:
+        if _width([*blocks[-1], column], gap) > room:
+            blocks.append([shown[0]])
+        blocks[-1].append(column)
+    return blocks
+
+
+def _shrink(block: Sequence[_Column], room: int, gap: int) -> None:
+    if _width(block, gap) <= room:
         return
-    for column in shown:
+    for column in block:
         column.width = min(column.width, room)
-    gentlest_first = (
-        {column: _NARROWEST for column in shown if column.clip},
-        {column: max(column.longest_word(), _NARROWEST) for column in shown},
-        dict.fromkeys(shown, _NARROWEST),
-        dict.fromkeys(shown, 4),
-    )
-    for floors in gentlest_first:
-        while _excess(shown, room, gap) > 0:
-            able = [column for column, floor in floors.items() if column.width > floor]
+    for floors in zip(*([*column.floors(room), 2] for column in block), strict=True):
+        while _width(block, gap) > room:
+            able = [it for it, floor in zip(block, floors, strict=True) if it.width > floor]
             if not able:
                 break
             max(able, key=lambda column: column.width).width -= 1
+
+
+def _render(block: Sequence[_Column], beneath: _Column | None, gap: int) -> str:
+    lines = []
+    for row in range(len(block[0].cells)):
+        for parts in zip_longest(*(column.lines(row) for column in block)):
+            filled = (part or " " * column.width for part, column in zip(parts, block, strict=True))
+            lines.append((" " * gap).join(filled))
+        if beneath and beneath.cells[row].text:
+            lines += [_INDENT + line for line in beneath.lines(row)]
+    return "\n".join(line.rstrip() for line in lines)

@@ -55,12 +55,14 @@ def width_of(text: str) -> int:
 
 
 def clipped(text: str, width: int) -> str:
+    """The end of the text, which in a device's name says more than the start."""
     if width_of(text) <= width:
         return text
-    text = text[: max(width - 2, 0)]
+    text = text[-width:]
     while text and width_of(text) > width - 2:
-        text = text[:-1]
-    return f"{text.rstrip()}.."
+        text = text[1:]
+    words = text.partition(" ")[2]
+    return f"..{words if len(words) > len(text) / 2 else text}"
 
 
 def wrapped(text: str, width: int | None) -> list[str]:

@@ -73,7 +73,7 @@ def choices_text(name: str, choices: Choices) -> str:
         return f"{low} or more" if low else f"up to {high}" if high else "any"
     shown = [str(setting_text(name, value)) for value in choices.values]
     if len(shown) > _MOST_CHOICES_SHOWN:
-        return f"{shown[0]} | ... | {shown[-1]} ({len(shown)} choices)"
+        return f"{len(shown)} values from {shown[0]} to {shown[-1]}"
     return " | ".join(shown) or "nothing"
 
 

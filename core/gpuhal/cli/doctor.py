@@ -44,7 +44,7 @@ def _sections(diagnosis: Diagnosis) -> Iterator[str]:
     )
     for plugin in diagnosis.plugins:
         facts = [
-            ("found", plugin.detail),
+            ("detail", plugin.detail),
             ("devices", "; ".join(plugin.devices)),
             *plugin.versions.items(),
             ("to do", plugin.advice),

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
             print_json({**report, "plugins": plugins, "devices": healths})
         elif devices and not arguments.quiet:
             _show(devices)
-            outcome = f"Failed: {'; '.join(problems)}." if problems else "Passed."
+            outcome = f"Did not pass: {'; '.join(problems)}." if problems else "Passed."
             note(outcome, _host.simulated_note(devices.values()))
         elif problems:
             print(printable("; ".join(problems)))

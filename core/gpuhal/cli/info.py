@@ -12,7 +12,7 @@ from gpuhal.cli import _host, _pace
 from gpuhal.cli._output import ABSENT, note, print_json, table, verdict
 from gpuhal.cli._overview import memory_text
 from gpuhal.cli._table import Cell
-from gpuhal.cli._text import paint, paragraph, ranges
+from gpuhal.cli._text import counted, paint, paragraph, ranges
 from gpuhal.cli._units import reading
 from gpuhal.model import codec
 from gpuhal.model.sample import Details, Missing
@@ -66,11 +66,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _silence(record: DeviceSnapshot) -> Missing | None:
+    silent = (finding for finding in record.health.findings if finding.code in _SILENT)
+    return next((Missing(_SILENT[it.code], it.message) for it in silent), None)
+
+
 def _read(label: str, record: DeviceSnapshot, device: Device, every_metric: bool) -> _Report:
-    for finding in record.health.findings:
-        if finding.code in _SILENT:  # asking again would only hang or crash again
-            silence = Missing(_SILENT[finding.code], finding.message)
-            return _Report(label, record, dict.fromkeys(_FURTHER_READS, silence))
+    if silence := _silence(record):  # asking again would only hang or crash again
+        return _Report(label, record, dict.fromkeys(_FURTHER_READS, silence))
     if every_metric and not isinstance(names := _host.attempt(device.metrics.supported), Missing):
         sample = device.metrics.read(sorted(names - {*record.metrics}), _pace.WINDOW_SECONDS)
         missing = {name: it for name, it in record.missing.items() if name not in sample}
@@ -96,7 +99,10 @@ def _as_json(report: _Report) -> dict[str, Any]:
 def _as_text(report: _Report) -> str:
     record, further = report.record, report.further
     identity = identity_fields(record)
-    unsaid = ("index", "name") + (() if record.parent_id else ("parent_id", "partition_profile"))
+    unsaid: tuple[str, ...] = ("index", "name") + (
+        () if record.parent_id else ("parent_id", "partition_profile")
+    )
+    unsaid += ("uuid",) if record.uuid == record.id else ()
     sections: dict[str, Iterable[Row]] = {
         "Identity": [(key, _text(key, it)) for key, it in identity.items() if key not in unsaid],
         "Health": _health(record),
@@ -108,6 +114,8 @@ def _as_text(report: _Report) -> str:
         "Details": _details(further["details"]),
         "Capabilities": _rows("can", further["capabilities"]),
     }
+    if _silence(record) and not record.metrics:  # all the rest would repeat the finding
+        sections = {title: sections[title] for title in ("Identity", "Health")}
     rows: list[Row | tuple[Cell, str]] = []
     for title, section in sections.items():
         if found := [(f"  {name}", value) for name, value in section]:
@@ -129,12 +137,13 @@ def _text(name: str, value: Any) -> str:
     if isinstance(value, int | float):
         return str(reading(name, value, 1))
     if isinstance(value, Mapping):
-        parts = (f"{key} {_text(name, each)}" for key, each in value.items())
+        parts = (f"{key}={_text(name, each)}" for key, each in value.items())
         return ", ".join(parts) or "none"
     if isinstance(value, list):
-        if len(value) > _LONGEST_LIST and not all(isinstance(each, str) for each in value):
-            return f"[{len(value)} entries]"
-        separator = "; " if value and isinstance(value[0], Mapping | list) else ", "
+        words = all(isinstance(each, str) for each in value)
+        if not words and (len(value) > _LONGEST_LIST or isinstance(value[0], list)):
+            return f"[{counted(len(value), 'item')}]"  # JSON has them in full
+        separator = "; " if value and isinstance(value[0], Mapping) else ", "
         return separator.join(_text(name, each) for each in value) or "none"
     return ABSENT if value is None else str(value)
 
@@ -154,10 +163,6 @@ def _rows(name: str, value: object) -> Iterator[Row]:
 
 
 def _readings(values: Mapping[str, Any], missing: Mapping[str, Missing]) -> Iterator[Row]:
-    causes = {_host.why(each): each for each in missing.values()}
-    if not values and len(causes) == 1:
-        yield "all", _absent(*causes.values())
-        return
     for name in sorted({*values, *missing}):
         yield from _rows(name, values[name] if name in values else missing[name])
 
@@ -186,8 +191,8 @@ def _place(record: DeviceSnapshot) -> Iterator[Row]:
 def _partitions(report: _Report) -> Iterator[Row]:
     for position, each in enumerate(report.record.partitions):
         label, memory = f"{report.label}/{position}", memory_text(each)
-        used = f"{memory} MiB" if memory else ABSENT
-        yield f"{label} {each.partition_profile or ''}".rstrip(), f"{each.id}, {used}"
+        used = f"{memory.strip()} MiB" if memory else ABSENT
+        yield f"{label} {each.partition_profile or ABSENT} {used}", each.id
 
 
 def _processes(record: DeviceSnapshot) -> Iterator[Row]:

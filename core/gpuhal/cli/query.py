@@ -53,11 +53,11 @@ def run(arguments: argparse.Namespace) -> int:
         devices = _host.chosen_devices(host, _host.device_keys(arguments))
         devices = _host.with_partitions(devices) if arguments.partitions else devices
         infos = [device.info for device in devices]
+        if not arguments.json and (simulated := _host.simulated_note(infos)):
+            message(simulated)
         output = _JsonLines(names) if arguments.json else _Csv(names, not arguments.no_header)
         if not devices:
             return 0
-        if not arguments.json and (simulated := _host.simulated_note(infos)):
-            message(simulated)
         samplers = [device.metrics.sampler(names) for device in devices]  # closed with the host
 
         def read() -> list[Sample]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -102,17 +103,18 @@ def _settings_table(report: dict[str, Any]) -> str:
     missing, rows = report["missing"], []
     for name, setting in report["settings"].items():
         remarks = [choices_text(name, choices)] if (choices := setting["choices"]) else []
-        if choices and choices.default is not None:
-            remarks.append(f"default {setting_text(name, choices.default)}")
+        if choices and choices.default not in (None, setting["current"]):
+            remarks.append(f"default: {setting_text(name, choices.default)}")
         if name in missing:
             remarks.append("write-only" if missing[name] == "no_data" else _host.why(missing[name]))
         values = (setting_text(name, setting[key]) for key in ("current", "pending"))
         rows.append((name, *values, "; ".join(remarks)))
     if rows:
         lines = [table(["SETTING", "CURRENT", "PENDING", "CHOICES"], rows, prose=True)]
+    elif missing.get("settings", "not_supported") == "not_supported":
+        lines = ["It has no settings."]
     else:
-        cause = f" ({_host.why(missing['settings'])})" if "settings" in missing else ""
-        lines = [paragraph(f"No settings{cause}.")]
+        lines = [paragraph(f"Its settings cannot be read ({_host.why(missing['settings'])}).")]
     if report["actions"]:
         lines.append(paragraph(", ".join(sorted(report["actions"])), "Actions: "))
     return "\n".join(lines)
@@ -144,7 +146,8 @@ def _change(host: Host, devices: Sequence[Device], arguments: argparse.Namespace
     try:
         return 0 if arguments.dry_run or all(change.make() for change in changes) else 1
     finally:  # also after Ctrl-C, so that it is known what was changed
-        _report(changes, arguments)
+        with contextlib.suppress(BrokenPipeError):
+            _report(changes, arguments)
 
 
 def _report(changes: Sequence[Change], arguments: argparse.Namespace) -> None:
@@ -162,7 +165,8 @@ def _report(changes: Sequence[Change], arguments: argparse.Namespace) -> None:
             )
             for it in changes
         ]
-        print(table(["GPU", "SETTING", "WAS", "ASKED", "NOW", "OUTCOME"], rows))
+        headers = ["GPU", "SETTING", "WAS", "ASKED", "NOW", "OUTCOME"]
+        print(table(headers, rows, optional=["NOW" if arguments.dry_run else "WAS"]))
         pending = any(it.after and it.after.pending is not None for it in changes)
         note(
             "A dry run: nothing was changed." if arguments.dry_run else "",

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from gpuhal.cli import _host
 from gpuhal.cli._output import ABSENT, note, print_json, table
 from gpuhal.cli._table import Cell
-from gpuhal.cli._text import columns, ranges
+from gpuhal.cli._text import ranges
 from gpuhal.model.enums import LinkPath
 from gpuhal.model.records import Link
 from gpuhal.model.snapshot import DeviceSnapshot
@@ -23,7 +23,7 @@ _PATHS = {
     LinkPath.SYSTEM: ("SYS", "between NUMA nodes"),
     LinkPath.UNKNOWN: (ABSENT, "not known"),
 }
-_DIRECT = "L#", "# direct links (NVLink, IXLink), also through a switch"
+_DIRECT = "Ln", "n direct links (NVLink, IXLink), also through a switch"
 _SELF = "X", "the device itself"
 
 
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_json({"devices": devices, "links": links})
     elif chips:
         cells = {(link.a, link.b): _cell(link, arguments.paths) for link in links}
-        print(*_matrix(chips, cells), _legend(list(cells.values())), _affinity(chips), sep="\n\n")
+        print(_matrix(chips, cells), _legend(list(cells.values())), _affinity(chips), sep="\n\n")
         failed = ranges(chip.index for chip in chips if chip.health.state == "failed")
         note(failed and f"Failed: GPU {failed}; see `gpuhal health`.", _host.simulated_note(chips))
     return 0
@@ -60,22 +60,13 @@ def _cell(link: Link, paths_only: bool) -> Cell:
     return Cell(_PATHS[link.path][0])
 
 
-def _matrix(
-    chips: Sequence[DeviceSnapshot], cells: Mapping[tuple[str, str], Cell]
-) -> Iterator[str]:
-    """The matrix, in as many blocks of columns as the terminal needs."""
-
+def _matrix(chips: Sequence[DeviceSnapshot], cells: Mapping[tuple[str, str], Cell]) -> str:
     def cell(a: DeviceSnapshot, b: DeviceSnapshot) -> Cell:
         return cells.get((a.id, b.id)) or cells.get((b.id, a.id)) or Cell(_SELF[0], "dim")
 
-    width = max(3, len(str(chips[-1].index)), *(len(each.text) for each in cells.values()))
-    room = columns()
-    at_once = len(chips) if room is None else max((room - width) // (width + 1), 1)
-    for first in range(0, len(chips), at_once):
-        block = chips[first : first + at_once]
-        headers = [str(chip.index).rjust(width) for chip in block]
-        rows = [[a.index, *(cell(a, b) for b in block)] for a in chips]
-        yield table(["GPU", *headers], rows, right=headers, gap=1)
+    headers = [f"{chip.index:>3}" for chip in chips]
+    rows = [[a.index, *(cell(a, b) for b in chips)] for a in chips]
+    return table(["GPU", *headers], rows, right=set(headers), gap=1)
 
 
 def _legend(cells: Sequence[Cell]) -> str:
