@@ -1,12 +1,17 @@
-"""The simulator: machines from short TOML profiles, or replayed from recordings."""
+"""The simulator: machines from short TOML profiles, or replayed from recordings.
+
+Every command and every pytest run imports this file, so all else is imported on use.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gpuhal import Backend, sdk
+import pluggy
 
 if TYPE_CHECKING:
+    from gpuhal import Backend
+    from gpuhal.sdk import PluginInfo
     from gpuhal_mock.simulation import Simulation
 
 __all__ = ["PROFILES", "Simulation"]
@@ -21,13 +26,17 @@ PROFILES = (
     "pcie-l40s",
 )
 
-
-@sdk.hookimpl
-def gpuhal_describe() -> sdk.PluginInfo:
-    return sdk.PluginInfo(vendor="mock", api=(1, 0), automatic=False)
+_hookimpl = pluggy.HookimplMarker("gpuhal")  # sdk.hookimpl, without importing gpuhal
 
 
-@sdk.hookimpl
+@_hookimpl
+def gpuhal_describe() -> PluginInfo:
+    from gpuhal.sdk import PluginInfo
+
+    return PluginInfo(vendor="mock", api=(1, 0), automatic=False)
+
+
+@_hookimpl
 def gpuhal_open(argument: str | None) -> Backend:
     from gpuhal_mock.backend import open_backend
 
@@ -35,7 +44,7 @@ def gpuhal_open(argument: str | None) -> Backend:
 
 
 if not TYPE_CHECKING:
-    # Every command imports this package to learn that it is not automatic, so the rest waits.
+
     def __getattr__(name):
         if name != "Simulation":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -58,9 +58,10 @@ def _opened_at() -> float:
 
 
 def open_backend(argument: str) -> Backend:
-    if argument not in PROFILES:
-        if is_timeline(argument):
-            return SimulatedBackend(Machine.from_timeline(SharedTimeline(argument)))
+    path = os.path.expanduser(argument)
+    if argument not in PROFILES and (os.path.exists(path) or "+" in path):
+        if is_timeline(path):
+            return SimulatedBackend(Machine.from_timeline(SharedTimeline(path)))
         from gpuhal_mock.replay import open_if_recording
 
         if (recording := open_if_recording(argument)) is not None:

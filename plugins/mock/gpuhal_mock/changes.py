@@ -14,7 +14,7 @@ from gpuhal_mock.layout import MOST_DEVICES, Seat
 from gpuhal_mock.workloads import WORKLOADS
 
 LONGEST_SECONDS = 10**8  # about three years, in which no counter leaves its plausible range
-FIRST_PID = 5_000_000  # above any pid that Linux gives, so a stray signal reaches nobody
+FIRST_PID = 4_000_000  # valid on Linux, and high enough to be seldom in use
 
 SECONDS = number(0, LONGEST_SECONDS)
 _COUNT, _PID, _PARTITION = whole(0, 10**9), whole(1, 2**31 - 1), whole(0, 6)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
@@ -102,10 +102,10 @@ def link_between(a: Chip, b: Chip) -> Link:
 class SimulatedTopology(sdk.SysfsTopology):
     device: SimulatedDevice
 
-    def link(self, peer: SimulatedDevice) -> Link:
+    def link(self, peer: Any) -> Link:
         return self.device.call("topology", lambda chip: link_between(chip, peer.chip))
 
-    def peer_access(self, peer: SimulatedDevice) -> frozenset[PeerAccess]:
+    def peer_access(self, peer: Any) -> frozenset[PeerAccess]:
         link, mine, theirs = self.link(peer), self.device.chip.seat, peer.chip.seat
         if mine.model.vendor != theirs.model.vendor:
             raise NotSupported("no driver knows both devices")

@@ -46,7 +46,7 @@ class Profile(NamedTuple):
 
 def read_profile(source: str) -> str:
     """The text of a built-in profile, or of the file at this path."""
-    path = source
+    path = os.path.expanduser(source)
     if source in PROFILES:
         path = os.path.join(os.path.dirname(__file__), "profiles", f"{source}.toml")
     try:

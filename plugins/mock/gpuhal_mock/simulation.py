@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import os
 import shutil
 import tempfile
@@ -19,7 +21,7 @@ from gpuhal_mock.timeline import Header, SharedTimeline
 # A position, an id, "all", or a device or its record from a host or a snapshot.
 Target = int | str | gpuhal.Device | gpuhal.DeviceInfo
 
-_OWN_PIDS = FIRST_PID + 1_000_000  # those below are for profiles
+_OWN_PIDS = FIRST_PID + 50_000  # those below are for profiles
 
 
 def _remove(folder: str, owner: int) -> None:
@@ -48,7 +50,10 @@ class Simulation:
             parsed = parse_profile(text, source, None if seed is None else SEED(seed))
         check_schedule(parsed)
         folder = tempfile.mkdtemp(prefix="gpuhal-simulation-")
-        self._end = weakref.finalize(self, _remove, folder, os.getpid())
+        # Not a finalizer: hosts may go on using `plugin` after this object is dropped.
+        self._end = functools.partial(_remove, folder, os.getpid())
+        atexit.register(self._end)
+        self._closed = False
         header = Header(time.time(), bool(real_time), source, text, seed)
         self._timeline = SharedTimeline.create(os.path.join(folder, "timeline.jsonl"), header)
         self._machine = Machine(parsed, self._timeline, header.origin, real_time=real_time)
@@ -61,7 +66,7 @@ class Simulation:
 
     @property
     def plugin(self) -> str:
-        """For `gpuhal.open`, `gpuhal -p` or GPUHAL_PLUGINS, while this object lives."""
+        """For `gpuhal.open`, `gpuhal -p` or GPUHAL_PLUGINS, until `close` or exit."""
         return f"mock:{self._timeline.path}"
 
     @property
@@ -74,7 +79,6 @@ class Simulation:
         self._running()
         host = gpuhal.open(self.plugin, **options)
         self._hosts.add(host)
-        weakref.finalize(host, _forget, self).atexit = False  # a host keeps its machine alive
         return host
 
     def advance(self, seconds: float) -> None:
@@ -180,6 +184,8 @@ class Simulation:
 
     def close(self) -> None:
         """Close the hosts from `open`. To any other host, every device is lost from now on."""
+        self._closed = True
+        atexit.unregister(self._end)
         self._end()  # first, since it ends every hang
         for host in list(self._hosts):
             host.close()
@@ -191,7 +197,7 @@ class Simulation:
         self.close()
 
     def _running(self) -> Machine:
-        if not self._end.alive:
+        if self._closed:
             raise gpuhal.Closed("this simulation is closed")
         return self._machine
 
@@ -214,7 +220,3 @@ class Simulation:
         given = {key: value for key, value in options.items() if value is not None}
         with self._running() as machine:
             machine.submit({"kind": kind, "device": device, **given}, seconds)
-
-
-def _forget(simulation: Simulation) -> None:
-    """Does nothing: the finalizer that would call it is what holds the simulation."""
