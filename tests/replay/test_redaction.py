@@ -4,14 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuhal
-from gpuhal.model.redaction import redact
 from support.recordings import SAMPLES, replayed, sample, save
 
 ORIGINAL = gpuhal.Snapshot.from_json(sample("snapshot.json"))
 
 
 def test_no_secret_is_left():
-    text = redact(ORIGINAL).to_json().lower()
+    text = ORIGINAL.redacted().to_json().lower()
     secrets = "dddd1111 eeee1111 555566667777 sn0042x node7 example renderer studio srv libacme"
     for secret in secrets.split():
         assert secret in ORIGINAL.to_json().lower()
@@ -19,7 +18,7 @@ def test_no_secret_is_left():
 
 
 def test_equal_stays_equal_and_the_rest_is_kept():
-    snapshot = redact(ORIGINAL)
+    snapshot = ORIGINAL.redacted()
     first, second, lost = snapshot.devices
     (part,) = first.partitions
     assert first.id == first.uuid == part.parent_id == snapshot.links[0].a
@@ -35,7 +34,7 @@ def test_equal_stays_equal_and_the_rest_is_kept():
 
 @pytest.mark.parametrize("name", ["snapshot.json", "recent.xml"])
 def test_the_result_replays(tmp_path, name):
-    redacted = redact(replayed(SAMPLES / name))
+    redacted = replayed(SAMPLES / name).redacted()
     again = replayed(save(tmp_path, redacted.to_json()))
     assert (again.devices, again.links) == (redacted.devices, redacted.links)
 
@@ -59,7 +58,7 @@ def test_the_result_replays(tmp_path, name):
 )
 def test_text(detail, expected):
     plugins = (gpuhal.PluginStatus("acme", gpuhal.PluginState.READY, detail),)
-    assert redact(evolve(ORIGINAL, plugins=plugins)).plugins[0].detail == expected
+    assert evolve(ORIGINAL, plugins=plugins).redacted().plugins[0].detail == expected
 
 
 secrets = st.uuids().map(str) | st.text("qwz789", min_size=8, max_size=16)
@@ -79,6 +78,6 @@ def test_any_id_goes_and_stays_distinct(values, form, has_uuid):
         )
         for value in values
     )
-    redacted = redact(evolve(ORIGINAL, devices=devices, links=()))
+    redacted = evolve(ORIGINAL, devices=devices, links=()).redacted()
     assert len({device.id for device in redacted.devices}) == len(values)
     assert not [value for value in values if value in redacted.to_json()]

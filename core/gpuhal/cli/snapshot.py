@@ -7,7 +7,6 @@ import argparse
 from gpuhal.cli._host import open_from
 from gpuhal.host.files import write_atomically
 from gpuhal.model.enums import MetricKind
-from gpuhal.model.redaction import redact
 
 DEFAULT_WINDOW_SECONDS = 0.25
 
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
             kinds = {catalogue[name].kind for name in names or () if name in catalogue}
             window = DEFAULT_WINDOW_SECONDS if MetricKind.RATE in kinds else 0
         snapshot = host.snapshot(names, window_seconds=window)
-    text = (redact(snapshot) if arguments.redact else snapshot).to_json()
+    text = (snapshot.redacted() if arguments.redact else snapshot).to_json()
     if arguments.output in (None, "-"):
         print(text)
     else:

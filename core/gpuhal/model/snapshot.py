@@ -55,6 +55,12 @@ class Snapshot:
     def to_json(self, *, indent: int | None = 2) -> str:
         return json.dumps({"format": FORMAT, **codec.encode(self)}, indent=indent, allow_nan=False)
 
+    def redacted(self) -> Snapshot:
+        """A copy for a bug report: no serial, UUID, host name, process name or path remains."""
+        from gpuhal.model.redaction import redact
+
+        return redact(self)
+
     @classmethod
     def from_json(cls, text: str | bytes) -> Snapshot:
         """Read any format up to this release's. Unknown keys and enum values are tolerated."""
