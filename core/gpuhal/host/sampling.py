@@ -89,7 +89,7 @@ class GuardedSampler:
     def _prepared(self) -> Callable[[], Sample]:
         inner = self._inner = self._prepare()
         checks_itself = type(inner) is TableSampler and all(n in METRICS for n in self._names)
-        self._read = inner.read if checks_itself else self._checked_read
+        self._read = inner.runner if checks_itself else self._checked_read
         return self._read
 
     def _checked_read(self) -> Sample:

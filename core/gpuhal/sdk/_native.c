@@ -4,6 +4,7 @@
 #include <Python.h>
 #include <stdint.h>
 #include <string.h>
+#include <time.h>
 
 /* Passing every integer and pointer as a 64-bit word is right on these two ABIs. */
 #if !defined(__LP64__) || !(defined(__x86_64__) || defined(__aarch64__))
@@ -82,32 +83,13 @@ static PyObject *plain_value(const struct value *value)
     return PyFloat_FromDouble(scaled);
 }
 
-/* run(calls, values, names, keep_alive) -> {name: value} */
-static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
+static PyObject *plain_values(const struct value *values, Py_ssize_t count, PyObject *names)
 {
-    char *calls, *values;
-    Py_ssize_t calls_size, values_size;
-    (void)module;
-
-    if (count != 4) {
-        PyErr_SetString(PyExc_TypeError, "run takes four arguments");
-        return NULL;
-    }
-    if (PyBytes_AsStringAndSize(arguments[0], &calls, &calls_size) < 0 ||
-        PyBytes_AsStringAndSize(arguments[1], &values, &values_size) < 0)
-        return NULL;
-
-    Py_BEGIN_ALLOW_THREADS
-    for (size_t i = 0; i < (size_t)calls_size / sizeof(struct call); i++)
-        make_call((const struct call *)calls + i);
-    Py_END_ALLOW_THREADS
-
     PyObject *found = PyDict_New();
-    for (size_t i = 0; found && i < (size_t)values_size / sizeof(struct value); i++) {
-        const struct value *value = (const struct value *)values + i;
-        PyObject *number = *value->status ? NULL : plain_value(value);
+    for (Py_ssize_t i = 0; found && i < count; i++) {
+        PyObject *number = *values[i].status ? NULL : plain_value(&values[i]);
         if (number) {
-            PyObject *name = PyTuple_GetItem(arguments[2], (Py_ssize_t)i);
+            PyObject *name = PyTuple_GetItem(names, i);
             if (!name || PyDict_SetItem(found, name, number) < 0)
                 Py_CLEAR(found);
             Py_DECREF(number);
@@ -116,6 +98,58 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t co
         }
     }
     return found;
+}
+
+enum argument {
+    CALLS, VALUES, NAMES, WANTED, FINISH,
+    SAMPLE_TYPE, TIME_SLOT, VALUES_SLOT, MISSING_SLOT, NOTHING_MISSING,
+    KEEP_ALIVE, ARGUMENTS
+};
+
+/* Sample(time.time(), found), without the cost of a Python frame. */
+static PyObject *whole_sample(PyObject *const *given, PyObject *found)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    PyObject *time = PyFloat_FromDouble((double)now.tv_sec + (double)now.tv_nsec / 1e9);
+    PyObject *sample = time ? PyType_GenericAlloc((PyTypeObject *)given[SAMPLE_TYPE], 0) : NULL;
+    if (sample && (PyObject_SetAttr(sample, given[TIME_SLOT], time) < 0 ||
+                   PyObject_SetAttr(sample, given[VALUES_SLOT], found) < 0 ||
+                   PyObject_SetAttr(sample, given[MISSING_SLOT], given[NOTHING_MISSING]) < 0))
+        Py_CLEAR(sample);
+    Py_XDECREF(time);
+    return sample;
+}
+
+static PyObject *run(PyObject *module, PyObject *const *given, Py_ssize_t count)
+{
+    char *calls, *values;
+    Py_ssize_t calls_size, values_size, wanted;
+    (void)module;
+
+    if (count != ARGUMENTS || !PyType_Check(given[SAMPLE_TYPE])) {
+        PyErr_SetString(PyExc_TypeError, "this extension was built for another runner.py");
+        return NULL;
+    }
+    if (PyBytes_AsStringAndSize(given[CALLS], &calls, &calls_size) < 0 ||
+        PyBytes_AsStringAndSize(given[VALUES], &values, &values_size) < 0 ||
+        ((wanted = PyLong_AsSsize_t(given[WANTED])) == -1 && PyErr_Occurred()))
+        return NULL;
+
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; i < (size_t)calls_size / sizeof(struct call); i++)
+        make_call((const struct call *)calls + i);
+    Py_END_ALLOW_THREADS
+
+    count = values_size / (Py_ssize_t)sizeof(struct value);
+    PyObject *found = plain_values((const struct value *)values, count, given[NAMES]);
+    if (!found)
+        return NULL;
+    PyObject *sample = PyDict_Size(found) == wanted
+                           ? whole_sample(given, found)
+                           : PyObject_CallFunctionObjArgs(given[FINISH], found, NULL);
+    Py_DECREF(found);
+    return sample;
 }
 
 static PyMethodDef methods[] = {

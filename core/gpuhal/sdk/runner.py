@@ -1,4 +1,4 @@
-"""Makes all the C calls of a sample, and gives the values that need no further care.
+"""Makes all the C calls of a sample, and decodes the values that need no further care.
 
 A failed call, a placeholder or a value out of range is left out, for the sampler to explain.
 So the native and the Python runner need to agree on the plain case alone.
@@ -11,19 +11,23 @@ import functools
 import os
 import struct
 import sys
+import time
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from gpuhal.model.sample import NOTHING_MISSING, Sample
 from gpuhal.sdk.clibrary import PreparedCall
 from gpuhal.sdk.values import Value
 
-Runner = Callable[[], dict[str, float]]
+Runner = Callable[[], Sample]
+Finish = Callable[[dict[str, float]], Sample]
 
-# These mirror `struct call` and `struct value` in _native.c.
+# These mirror `struct call`, `struct value` and `enum argument` in _native.c.
 _MOST_ARGUMENTS = 6
 _CALL = struct.Struct(f"3Q{_MOST_ARGUMENTS}Q{_MOST_ARGUMENTS}Q")
 _VALUE = struct.Struct("4Qq3d")
+_HOW_TO_MAKE_A_SAMPLE = Sample, "_time", "_values", "_missing", NOTHING_MISSING
 
 
 class Job(NamedTuple):
@@ -47,10 +51,15 @@ def _import_native() -> Any:
         return None
 
 
-def make_runner(jobs: Sequence[Job]) -> Runner:
-    """The caller keeps `jobs` alive, and runs the result in one thread at a time."""
+def make_runner(jobs: Sequence[Job], wanted: int, finish: Finish) -> Runner:
+    """The runner leaves a sample to `finish` unless it has all `wanted` values by itself.
+
+    It is for one thread at a time.
+    """
     native = native_module() if jobs else None
-    return (native and _native_runner(native, jobs)) or _python_runner(jobs)
+    return (native and _native_runner(native, jobs, wanted, finish)) or _python_runner(
+        jobs, wanted, finish
+    )
 
 
 def _range(value: Value) -> tuple[float, float]:
@@ -59,7 +68,7 @@ def _range(value: Value) -> tuple[float, float]:
     return value.spec.minimum, value.spec.maximum
 
 
-def _python_runner(jobs: Sequence[Job]) -> Runner:
+def _python_runner(jobs: Sequence[Job], wanted: int, finish: Finish) -> Runner:
     plan = [
         (
             call.function,
@@ -70,7 +79,7 @@ def _python_runner(jobs: Sequence[Job]) -> Runner:
         for call, status, values in jobs
     ]
 
-    def run() -> dict[str, float]:
+    def run() -> Sample:
         found = {}
         for function, arguments, status, values in plan:
             code = function(*arguments)
@@ -82,7 +91,7 @@ def _python_runner(jobs: Sequence[Job]) -> Runner:
                 value = raw / divisor if divisor else raw * multiplier
                 if low <= value <= high and raw != placeholder:
                     found[name] = value
-        return found
+        return Sample(time.time(), found) if len(found) == wanted else finish(found)
 
     return run
 
@@ -102,7 +111,7 @@ def _argument_cell(argument: Any) -> Any:
     return None if pointee is None else ctypes.cast(argument, ctypes.c_void_p)
 
 
-def _native_runner(native: Any, jobs: Sequence[Job]) -> Runner | None:
+def _native_runner(native: Any, jobs: Sequence[Job], wanted: int, finish: Finish) -> Runner | None:
     calls, values, names, keep_alive = [], [], [], []
     for job in jobs:
         cells = [_argument_cell(argument) for argument in job.call.arguments]
@@ -121,6 +130,5 @@ def _native_runner(native: Any, jobs: Sequence[Job]) -> Runner | None:
                 _VALUE.pack(status, *cell, value.multiplier, value.divisor, *_range(value))
             )
             names.append(value.name)
-    return functools.partial(
-        native.run, b"".join(calls), b"".join(values), tuple(names), keep_alive
-    )
+    plan = b"".join(calls), b"".join(values), tuple(names), wanted, finish
+    return functools.partial(native.run, *plan, *_HOW_TO_MAKE_A_SAMPLE, keep_alive)

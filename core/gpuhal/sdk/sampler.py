@@ -37,29 +37,30 @@ class TableSampler:
         constants: dict[Row, Any],
         clock: Callable[[], float] | None,
     ) -> None:
-        self._count = len(names)
         self._constants = constants
-        self._now, self._monotonic = clock or time.time, clock or time.monotonic
+        self._monotonic = clock or time.monotonic
         self._resources = ExitStack()
         self._jobs: list[Job] = []
         served = {name for chosen in sources.values() for name in chosen}
-        self._absent = {name: _UNSUPPORTED for name in names if name not in served}
-        self._steps = [
+        absent = {name: _UNSUPPORTED for name in names if name not in served}
+        steps = [
             self._row_step(source, chosen)
             if isinstance(source, Row)
             else self._group_step(source, chosen)
             for source, chosen in sources.items()
         ]
-        self._run = make_runner(self._jobs)
+
+        def finish(values: dict[str, float]) -> Sample:
+            missing = absent.copy()
+            for step in steps:
+                step(values, missing)
+            return Sample((clock or time.time)(), values, missing)
+
+        # A runner stamps a sample with the real time, so with another clock it never has them all.
+        self.runner = make_runner(self._jobs, len(names) + (clock is not None), finish)
 
     def read(self) -> Sample:
-        values = self._run()
-        if len(values) == self._count:
-            return Sample(self._now(), values)
-        missing = self._absent.copy()
-        for step in self._steps:
-            step(values, missing)
-        return Sample(self._now(), values, missing)
+        return self.runner()
 
     def close(self) -> None:
         self._resources.close()
