@@ -47,6 +47,7 @@ class Session:
         self._devices: tuple[Any, ...] = ()
         self._catalogue = dict(METRICS)
         self._resolved: dict[Ref, Any] = {}
+        self._memory_shared: dict[Ref, bool] = {}
         self._partitions: dict[int, dict[str, Any]] = {}
         self._lock = threading.Lock()  # for the three collections of samplers
         self._samplers: weakref.WeakSet[GuardedSampler] = weakref.WeakSet()
@@ -197,7 +198,8 @@ class Session:
         health = self.attempt(Request(ref, "health"))
         if isinstance(health, Closed):
             raise health
-        usage = optional("memory.usage")
+        if ref not in self._memory_shared and (usage := optional("memory.usage")):
+            self._memory_shared[ref] = usage.shared
         return DeviceSnapshot(
             **(identity_fields(info) if info else {}),
             metrics={name: sample[name] for name in names if name in sample},
@@ -207,7 +209,7 @@ class Session:
             throttle_reasons=optional("clock.throttle_reasons"),
             affinity=optional("topology.affinity"),
             board=optional("topology.board"),
-            memory_shared=None if usage is None else usage.shared,
+            memory_shared=self._memory_shared.get(ref),
             partitions=tuple(
                 self._snapshot(ref._replace(partition=partition_key(each, n)), names, each)
                 for n, each in enumerate(optional("partitions") or ())

@@ -37,6 +37,10 @@ class TableSampler:
         constants: dict[Row, Any],
         clock: Callable[[], float] | None,
     ) -> None:
+        self.has_state = any(
+            isinstance(source, Group) or any(source.metrics[name].rate for name in chosen)
+            for source, chosen in sources.items()
+        )
         self._constants = constants
         self._monotonic = clock or time.monotonic
         self._resources = ExitStack()

@@ -14,6 +14,7 @@ from gpuhal.sdk.rows import Group, Row
 from gpuhal.sdk.sampler import TableSampler
 
 _MAY_PASS = {Reason.DEVICE_LOST, Reason.TIMEOUT, Reason.DRIVER_ERROR}
+_SAMPLERS_KEPT = 16  # for the reads that health and the default parts make again and again
 
 
 class ReadTable:
@@ -30,6 +31,7 @@ class ReadTable:
         self._index: dict[str, list[Row | Group]] | None = None
         self._probed: dict[Row | Group, frozenset[str]] = {}
         self._constants: dict[Row, Any] = {}
+        self._idle: dict[tuple[str, ...], TableSampler] = {}
 
     def supported(self) -> frozenset[str]:
         return frozenset(
@@ -51,11 +53,17 @@ class ReadTable:
         return TableSampler(wanted, chosen, self._constants, self._clock)
 
     def read(self, names: Iterable[str], window_seconds: float = 0) -> Sample:
-        with self.sampler(names) as sampler:
+        wanted = tuple(names)
+        # Taken out while in use, so that no two threads share one.
+        with self._idle.pop(wanted, None) or self.sampler(wanted) as sampler:
             if window_seconds:
                 sampler.read()
                 time.sleep(window_seconds)
-            return sampler.read()
+            sample = sampler.read()
+        settled = not any(missing.reason in _MAY_PASS for missing in sample.missing.values())
+        if settled and not sampler.has_state and len(self._idle) < _SAMPLERS_KEPT:
+            self._idle[wanted] = sampler
+        return sample
 
     def _sources(self) -> dict[str, list[Row | Group]]:
         if self._index is None:
