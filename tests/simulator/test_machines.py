@@ -145,8 +145,9 @@ def test_the_laptop_lacks_much():
 def test_each_vendor_has_its_own_variables_and_no_peer_access_to_the_other():
     with gpuhal.open("mock") as host:
         ids = [device.info.uuid for device in host.devices]
-        assert host.environment([1, 0])["CUDA_VISIBLE_DEVICES"] == f"{ids[1]},{ids[0]}"
-        assert "IX_VISIBLE_DEVICES" not in host.environment([0])
+        assert host.environment([1, 0]) == dict.fromkeys(
+            ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"], f"{ids[1]},{ids[0]}"
+        )
         assert host.environment([4])["IX_VISIBLE_DEVICES"] == ids[4]
         assert host.link(0, 4).direct_links == 0
         with pytest.raises(gpuhal.NotSupported):

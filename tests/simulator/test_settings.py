@@ -93,7 +93,8 @@ def test_a_lower_threshold_throttles_sooner(simulate_gpus):
     assert chip.health().state == "ok"
     chip.settings.set("temperature_slowdown_celsius", 75)
     assert read(chip, "temperature_slowdown_celsius") == 75
-    assert [it.code for it in chip.health().findings] == ["thermal_slowdown"]
+    assert [it.code for it in chip.health().findings] == ["iluvatar.over_temperature"]
+    assert chip.clock.throttle_reasons() == {"other"}
 
 
 def test_auto_boost_and_every_other_setting_round_trips(simulate_gpus, tmp_path):

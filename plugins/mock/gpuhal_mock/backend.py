@@ -16,7 +16,7 @@ from gpuhal_mock.profile import parse_profile, read_profile
 from gpuhal_mock.timeline import SharedTimeline, is_timeline
 
 _VARIABLES = {
-    "nvidia": ("CUDA_VISIBLE_DEVICES",),
+    "nvidia": ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
     "iluvatar": ("CUDA_VISIBLE_DEVICES", "IX_VISIBLE_DEVICES"),
 }
 
@@ -32,7 +32,7 @@ class SimulatedBackend(sdk.BaseBackend):
 
     def environment(self, devices: Sequence[SimulatedDevice]) -> Mapping[str, str]:
         vendors = {device.info.vendor for device in devices}
-        names = [name for it in vendors for name in _VARIABLES.get(it, _VARIABLES["nvidia"])]
+        names = [name for it in vendors for name in _VARIABLES.get(it, ["CUDA_VISIBLE_DEVICES"])]
         return dict.fromkeys(names, ",".join(str(device.info.uuid) for device in devices))
 
     def links(self, devices: Sequence[SimulatedDevice]) -> Iterable[Link]:

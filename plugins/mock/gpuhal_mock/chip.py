@@ -75,8 +75,14 @@ class Chip:
     def fault(self, kind: str) -> Change | None:
         return next((each for each in reversed(self.faults) if each.kind == kind), None)
 
+    def is_too_hot(self) -> bool:
+        return bool(self.celsius >= self.setting("temperature_slowdown_celsius"))
+
     def throttle_reasons(self) -> frozenset[ThrottleReason]:
-        if self.celsius < self.setting("temperature_slowdown_celsius"):
+        if not self.model.has("throttle_causes"):  # its driver says only that it is held back
+            held_back = self.phase.reasons - {ThrottleReason.IDLE}
+            return frozenset([ThrottleReason.OTHER] if held_back else [])
+        if not self.is_too_hot():
             return self.phase.reasons
         hardware = {ThrottleReason.HARDWARE_THERMAL, ThrottleReason.HARDWARE_SLOWDOWN}
         return self.phase.reasons | hardware

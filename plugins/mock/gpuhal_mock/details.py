@@ -60,7 +60,7 @@ def _sessions(chip: Chip) -> list[dict[str, Any]]:
 
 
 def _bridge_chips(chip: Chip) -> list[dict[str, Any]] | None:
-    return [{"type": "plx", "firmware_version": 1}] if len(chip.seat.board) > 1 else None
+    return [{"type": "plx", "firmware_version": "0x1"}] if len(chip.seat.board) > 1 else None
 
 
 # Versions and part numbers say that they are simulated, so that none passes for a real one.
@@ -91,7 +91,7 @@ FACTS: Mapping[str, Fact] = {
         lambda chip: dict.fromkeys(("sm", "graphics"), chip.model.max_sm_mhz * sdk.MEGA),
     ),
     "supported_throttle_reasons": _with(
-        "throttle_reasons", lambda chip: sorted(map(str, set(ThrottleReason) - _NEVER_SIMULATED))
+        "throttle_causes", lambda chip: sorted(map(str, set(ThrottleReason) - _NEVER_SIMULATED))
     ),
     "encoder_sessions": _with("encoder_sessions", _sessions),
     "recent_samples": _with("throttle_times", _recent_samples),

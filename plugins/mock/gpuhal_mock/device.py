@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from gpuhal import DeviceInfo, Finding, Health, NotSupported, Process, ThrottleReason, sdk
+from gpuhal import DeviceInfo, Finding, Health, NotSupported, Process, sdk
 from gpuhal_mock.chip import Chip
 from gpuhal_mock.details import FACTS
 from gpuhal_mock.events import SimulatedEvents
@@ -127,6 +127,7 @@ class _SimulatedSlice(SimulatedDevice):
             uuid=self._slice.uuid,
             name=f"{model.name} MIG {self._slice.profile}",
             vendor=model.vendor,
+            pci_address=self.chip.seat.address,
             simulated=True,
             driver_version=model.driver_version,
             partition_profile=self._slice.profile,
@@ -141,6 +142,5 @@ def _findings(chip: Chip) -> Iterator[Finding]:
         yield Finding.standard("link_down", f"{down} of {len(chip.seat.ports)}")
     if chip.pending.get("ecc_mode") not in (None, chip.setting("ecc_mode")):
         yield Finding.standard("ecc_mode_pending")
-    hot = ThrottleReason.SOFTWARE_THERMAL in chip.phase.reasons
-    if hot and not chip.model.has("throttle_reasons"):
-        yield Finding.standard("thermal_slowdown")
+    if chip.model.vendor == "iluvatar" and chip.is_too_hot():
+        yield Finding("iluvatar.over_temperature", "critical", "inspect", "It is too hot")

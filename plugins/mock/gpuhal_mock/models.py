@@ -22,7 +22,7 @@ FEATURES = _words(
     "idle_states instant_power media memory_temperature partitions peer_access performance_state "
     "power_limit process_memory processes profiling profiling_counters profiling_units "
     "remapped_rows reserved_memory retired_pages runtime serial shared_memory supported_clocks "
-    "throttle_reasons throttle_times video_clock"
+    "throttle_causes throttle_reasons throttle_times video_clock"
 )
 
 
@@ -92,7 +92,7 @@ class Model:
 _ANY_CHIP = _words("affinity events process_memory processes runtime throttle_reasons")
 _NVIDIA = _ANY_CHIP | _words(
     "bar1 compute_mode display encoder_sessions energy performance_state persistence_mode "
-    "reserved_memory supported_clocks throttle_times video_clock"
+    "reserved_memory supported_clocks throttle_causes throttle_times video_clock"
 )
 _DATA_CENTRE = _NVIDIA | _words(
     "application_clocks_hertz ecc ecc_mode firmware locked_sm_clock_hertz peer_access power_limit "
