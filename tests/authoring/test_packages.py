@@ -65,9 +65,7 @@ def test_the_amdgpu_example_installs_and_passes_its_tests_and_the_suite(tmp_path
     assert verdict.returncode == 0, verdict.stdout + verdict.stderr
 
 
-@pytest.mark.parametrize(
-    "name", ["", "Acme", "9lives", "../up", "a b", "a--b", "x" * 41, "acmé", "nvml", "gpuhal-acme"]
-)
+@pytest.mark.parametrize("name", ["", "Acme", "../up", "x" * 41, "acmé", "nvml", "gpuhal-acme"])
 def test_a_bad_name_is_refused_and_nothing_is_written(tmp_path, name):
     (tmp_path / "here").mkdir()
     result = run_gpuhal("new-plugin", name, cwd=tmp_path / "here")

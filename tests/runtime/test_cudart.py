@@ -194,6 +194,29 @@ def test_only_cuda_memory_poses_as_cuda_memory(cuda_runtime):
         simulated().stream().wait(runtime.stream().record())
 
 
+def test_a_simulated_device_that_is_lost_fails_its_copies_and_waits():
+    faults, released = [], []
+
+    def check():
+        if faults:
+            raise gpuhal.DeviceLost
+
+    runtime = SimulatedRuntime(lambda size: None, released.append, check)
+    buffer, stream = runtime.allocate(4), runtime.stream()
+    runtime.copy(buffer, b"data", stream=stream)
+    faults.append("lost")
+    for use in (
+        lambda: runtime.copy(buffer, b"data"),
+        lambda: runtime.copy(buffer, b"data", stream=stream),
+        stream.record().synchronize,
+        stream.synchronize,
+    ):
+        with pytest.raises(gpuhal.DeviceLost):
+            use()
+    runtime.close()
+    assert released == [4]
+
+
 def test_a_huge_simulated_buffer_takes_ram_only_where_it_is_touched():
     def resident_pages():
         return int(Path("/proc/self/statm").read_text().split()[1])

@@ -39,7 +39,7 @@ typedef struct Block {
 
 struct CUevent_st {
     int users, reached;
-    double seconds;
+    double seconds, bytes_copied;
 };
 
 typedef struct Work {
@@ -68,7 +68,7 @@ static Block *blocks;
 static int device_count, objects, misuses, paused, copies_waiting, profiling;
 static long unfinished[MOST];
 static struct { char name[48]; int count, failure; } calls[MOST];
-static double bytes_per_second; /* if not 0, events keep time by the bytes copied */
+static double bytes_per_second; /* if not 0, events with copies between them show this rate */
 static char planted[16];
 static struct machine *management;
 static __thread int current, in_callback;
@@ -319,7 +319,8 @@ static void copy(void *to, const void *from, size_t size, enum cudaMemcpyKind di
     }
     pthread_mutex_unlock(&lock);
     memcpy(to, from, size);
-    if (!strcmp(planted, "corrupt") && direction == cudaMemcpyDeviceToHost) ((char *)to)[size / 2] ^= 4;
+    if (!strcmp(planted, "corrupt") && direction == cudaMemcpyDeviceToHost)
+        ((char *)to)[size / 2] ^= 4;
     pthread_mutex_lock(&lock);
 }
 
@@ -336,8 +337,13 @@ static void let_go(cudaEvent_t event) {
     if (event && !--event->users) free(event);
 }
 
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
 static void perform(cudaStream_t stream, Work *work) {
-    struct timespec now;
     switch (work->kind) {
     case COPY:
         copy(work->to, work->from, work->size, work->direction);
@@ -349,9 +355,8 @@ static void perform(cudaStream_t stream, Work *work) {
         pthread_mutex_lock(&lock);
         break;
     case RECORD:
-        clock_gettime(CLOCK_MONOTONIC, &now);
-        work->event->seconds = now.tv_sec + now.tv_nsec / 1e9;
-        if (bytes_per_second) work->event->seconds = stream->bytes_copied / bytes_per_second;
+        work->event->seconds = now();
+        work->event->bytes_copied = stream->bytes_copied;
         work->event->reached = 1;
         break;
     case WAIT:
@@ -471,7 +476,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
     ENTER(1);
     if (!start->reached || !end->reached) return leave(cudaErrorNotReady);
-    *milliseconds = (end->seconds - start->seconds) * 1000;
+    double bytes = end->bytes_copied - start->bytes_copied, seconds = end->seconds - start->seconds;
+    *milliseconds = 1000 * (bytes_per_second && bytes > 0 ? bytes / bytes_per_second : seconds);
     return leave(cudaSuccess);
 }
 

@@ -60,7 +60,7 @@ def _compiled():
 class Cudart:
     """A copy of the library under `folder`. Its `stand_in_NAME` functions are methods `NAME`.
 
-    With `bytes_per_second`, markers keep time by the bytes that their stream has copied.
+    With `bytes_per_second`, markers time copies at that rate, whatever the machine's load.
     `fault` is "corrupt" (a bit flips on the way to the host) or "unordered" (copies jump queues).
     """
 

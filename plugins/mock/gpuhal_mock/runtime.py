@@ -22,14 +22,22 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 
 
 class SimulatedRuntime(BaseRuntime):
-    """`reserve` and `release` account for device memory, in bytes; `reserve` may refuse."""
+    """`reserve` and `release` account for device memory, in bytes; `reserve` may refuse.
 
-    def __init__(self, reserve: Callable[[int], None], release: Callable[[int], None]) -> None:
+    `check` is called for each copy and wait, and raises if the device has a fault.
+    """
+
+    def __init__(
+        self,
+        reserve: Callable[[int], None],
+        release: Callable[[int], None],
+        check: Callable[[], object] = lambda: None,
+    ) -> None:
         super().__init__()
-        self._accounts = reserve, release
+        self._hooks = reserve, release, check
 
     def connect(self) -> RuntimeDriver:
-        return _Driver(*self._accounts)
+        return _Driver(*self._hooks)
 
 
 class _Marker:
@@ -58,8 +66,13 @@ class _Driver:
     address_space = "simulated"
     is_cuda = False
 
-    def __init__(self, reserve: Callable[[int], None], release: Callable[[int], None]) -> None:
-        self._reserve, self._release = reserve, release
+    def __init__(
+        self,
+        reserve: Callable[[int], None],
+        release: Callable[[int], None],
+        check: Callable[[], object],
+    ) -> None:
+        self._reserve, self._release, self._check = reserve, release, check
         self._mappings: dict[int, mmap.mmap] = {}
         self._streams: set[_Stream] = set()
         self._streams_lock = threading.Lock()
@@ -108,6 +121,7 @@ class _Driver:
             self.synchronize(None)
             ctypes.memmove(to, source, size_bytes)
         else:
+            self._check()
             stream.work.put(partial(ctypes.memmove, to, source, size_bytes))
 
     def create_stream(self) -> _Stream:
@@ -127,6 +141,7 @@ class _Driver:
             markers = [self.record(it) for it in (self._streams if stream is None else [stream])]
         for marker in markers:
             marker.reached.wait()
+        self._check()  # only now: a failed wait tells the runtime that the work has ended
 
     def call(self, stream: _Stream, callback: Callable[[], None]) -> None:
         stream.work.put(callback)
@@ -145,6 +160,7 @@ class _Driver:
     def wait(self, marker: _Marker, stream: _Stream | None) -> None:
         if stream is None:
             marker.reached.wait()
+            self._check()
         else:
             stream.work.put(marker.reached.wait)
 
