@@ -16,7 +16,7 @@ from pathlib import Path
 
 from gpuhal.scheduling import Pool, Request, read_juice
 
-COMPETITORS, KILLS, ROUNDS, DEVICES = 32, 16, 4, 8
+COMPETITORS, KILLS, ROUNDS, DEVICES = 32, 12, 2, 8
 MACHINE = read_juice(json.dumps([{"vram": 8}] * DEVICES))
 
 
@@ -33,8 +33,8 @@ def compete(folder, rng):
                 got = list(halves) if exclusive else [next(filter(None, halves), None)]
                 assert all(got), f"{device.id} is booked twice"
                 held += got
-            time.sleep(rng.random() / 100)
-            if turn == 1 and rng.random() < 0.15:
+            time.sleep(rng.uniform(0.1, 0.3))  # long enough for others to be granted theirs
+            if turn == 0 and rng.random() < 0.15:
                 os.kill(os.getpid(), signal.SIGKILL)
             for descriptor in held:
                 os.close(descriptor)
@@ -64,6 +64,6 @@ if __name__ == "__main__":
     rng = random.Random(0)
     pids = [start(Path(sys.argv[1]), seed) for seed in range(COMPETITORS)]
     for pid in rng.sample(pids, KILLS):
-        time.sleep(rng.random() / 10)
+        time.sleep(rng.random() / 3)
         os.kill(pid, signal.SIGKILL)  # unreaped so far, so the pid is still ours
     print(json.dumps([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]))

@@ -42,12 +42,11 @@ def is_local(holder: Holder) -> bool:
     return holder.namespaces == _namespaces()
 
 
-def has_ended(holder: Holder) -> bool:
-    """True only on proof. A process that cannot be seen from here may well be running."""
-    boot_id = _boot_id()
-    if boot_id and holder.boot_id and boot_id != holder.boot_id:
+def has_ended(holder: Holder, us: Holder) -> bool:
+    """True only on proof. A process that `us` cannot see may well be running."""
+    if us.boot_id and holder.boot_id and us.boot_id != holder.boot_id:
         return True
-    if not is_local(holder) or os.name != "posix":
+    if holder.namespaces != us.namespaces or os.name != "posix":
         return False
     if status := _status(holder.pid):
         return status.ended or holder.start_ticks not in (None, status.start_ticks)
@@ -71,7 +70,8 @@ def _status(pid: int) -> _Status | None:
     try:
         if os.readlink("/proc/self") != str(os.getpid()):
             return None  # this /proc shows another pid namespace
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read().rpartition(b")")[2].split()
         # A process whose first thread has left shows as a zombie while its others work on.
         ended = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
         return _Status(ended, int(fields[1]), int(fields[19]))

@@ -47,11 +47,11 @@ class Lease:
         """
         if type(pid) is not int or not 0 < pid < 2**31:
             raise ValueError(f"{pid!r} is not a pid")
-        holder = holder_of(pid)
+        holder, us = holder_of(pid), holder_of(os.getpid())
         with self._ledger.transaction() as book:
             if (record := book.leases.get(self.id)) is None:
                 raise Closed("this lease has been released")
-            if holder not in record.holders and not has_ended(holder):
+            if holder not in record.holders and not has_ended(holder, us):
                 book.leases[self.id] = evolve(record, holders=(*record.holders, holder))
 
     def release(self) -> None:

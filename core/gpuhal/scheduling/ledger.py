@@ -11,20 +11,22 @@ import threading
 import time
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpuhal.model import codec
 from gpuhal.model.errors import Closed
-from gpuhal.scheduling.holders import has_ended
+from gpuhal.scheduling.holders import has_ended, holder_of
 from gpuhal.scheduling.location import LedgerError, check_file, publish
 from gpuhal.scheduling.records import LeaseRecord, Waiter
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"GPUL", "big")
+_KINDS: dict[str, type] = {"leases": LeaseRecord, "waiters": Waiter}
 _SCHEMA = [
     f"CREATE TABLE {name} (position INTEGER PRIMARY KEY, record TEXT, checksum INTEGER)"
-    for name in ("leases", "waiters")
+    for name in _KINDS
 ]
 _PATIENCE_SECONDS = 30
 
@@ -51,18 +53,24 @@ class Book(NamedTuple):
 
 
 def _living(records: Iterable[R]) -> dict[str, R]:
-    return {each.id: each for each in records if not all(map(has_ended, each.holders))}
+    us = holder_of(os.getpid())
+    return {it.id: it for it in records if not all(has_ended(each, us) for each in it.holders)}
+
+
+@lru_cache(maxsize=1024)  # a waiter reads the same rows again and again, under the lock
+def _parse(table: str, text: str) -> Any:
+    return codec.decode(_KINDS[table], json.loads(text), table)
 
 
 class _Table(Generic[R]):
-    def __init__(self, connection: sqlite3.Connection, name: str, kind: type[R]) -> None:
+    def __init__(self, connection: sqlite3.Connection, name: str) -> None:
         self._connection, self._name = connection, name
         self._stored: dict[str, tuple[int, R]] = {}
         for position, text, checksum in connection.execute(f"SELECT * FROM {name} ORDER BY 1"):
             try:
                 if not isinstance(text, str) or zlib.crc32(text.encode()) != checksum:
                     raise ValueError(f"row {position} of {name} does not match its checksum")
-                record = codec.decode(kind, json.loads(text), name)
+                record = _parse(name, text)
             except (ValueError, RecursionError) as error:
                 raise sqlite3.DatabaseError(str(error)) from None
             self._stored[record.id] = position, record
@@ -117,8 +125,8 @@ class FileLedger:
     def transaction(self, *, write: bool = True) -> Iterator[Book]:
         with self._explained(), self._locked(self.path, write) as connection:
             self._check(connection)
-            leases = _Table(connection, "leases", LeaseRecord)
-            waiters = _Table(connection, "waiters", Waiter)
+            leases = _Table[LeaseRecord](connection, "leases")
+            waiters = _Table[Waiter](connection, "waiters")
             yield Book(leases.records, waiters.records)
             if write:
                 leases.save()
