@@ -1,0 +1,1 @@
+"""gpuhal for other programs: import `prometheus`, `slurm` or `ray` from here."""

@@ -1,0 +1,74 @@
+"""Write a scheduler's configuration for this machine's devices."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shlex
+
+from gpuhal.cli._host import open_from
+from gpuhal.cli._output import message
+from gpuhal.host.files import write_atomically
+from gpuhal.model import codec
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "scheduler",
+        choices=("slurm", "ray"),
+        help="slurm: gres.conf; ray: the shell variables to start a node with",
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="write to this file, atomically")
+    parser.add_argument("--json", action="store_true", help="write JSON instead")
+    slurm = parser.add_argument_group("for slurm")
+    slurm.add_argument("--node", metavar="NAME", help="start each line with NodeName=NAME")
+    slurm.add_argument("--type", metavar="NAME", help="the GRES type (default: the model's name)")
+    slurm.add_argument(
+        "--files", metavar="PATTERN", help="the device files, as in '/dev/gpu{index}'"
+    )
+    slurm.add_argument(
+        "--no-cores", action="store_true", help="leave out Cores, which Slurm puts before Links"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    record, text = _slurm(arguments) if arguments.scheduler == "slurm" else _ray(arguments)
+    if arguments.json:
+        text = json.dumps(codec.encode(record), indent=2) + "\n"
+    if arguments.output in (None, "-"):
+        print(text, end="")
+    else:
+        write_atomically(arguments.output, text)
+    return 0
+
+
+def _slurm(arguments: argparse.Namespace) -> tuple[object, str]:
+    from gpuhal.integrations.slurm import gres_conf
+
+    with open_from(arguments) as host:
+        snapshot = host.snapshot()
+    conf = gres_conf(
+        snapshot,
+        node=arguments.node,
+        type=arguments.type,
+        files=arguments.files,
+        cores=not arguments.no_cores,
+    )
+    for warning in conf.warnings:
+        message(warning)
+    return conf, conf.text
+
+
+def _ray(arguments: argparse.Namespace) -> tuple[object, str]:
+    from gpuhal.integrations.ray import node_options
+
+    if arguments.node or arguments.type or arguments.files or arguments.no_cores:
+        raise ValueError("--node, --type, --files and --no-cores are for slurm only")
+    with open_from(arguments) as host:
+        node = node_options(host)
+    for device, why in node.left_out.items():
+        message(f"{device} is left out: {why}")
+    if not node.devices:
+        message("the node has no devices to offer; gpuhal doctor says why")
+    lines = (f"export {shlex.quote(name)}={shlex.quote(it)}\n" for name, it in node.env.items())
+    return node, "".join(lines)

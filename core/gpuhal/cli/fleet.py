@@ -1,0 +1,124 @@
+"""Ask every node of a running Ray cluster about its devices. Exits 1 if a node has a problem."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from gpuhal.cli._output import message, note, print_json, printable, table, verdict
+from gpuhal.integrations.ray import Fleet, NodeReport, connected, gather
+from gpuhal.integrations.ray.fleet import CHECKS
+from gpuhal.scheduling import Request
+from gpuhal.scheduling.request import parse_size
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "task",
+        nargs="?",
+        choices=(*CHECKS, "place"),
+        default="snapshot",
+        help="snapshot (the default) also shows the odd ones out; place picks a job's best node",
+    )
+    parser.add_argument(
+        "--address",
+        metavar="HOST:PORT",
+        help="the cluster's head (default: RAY_ADDRESS, else the cluster on this machine)",
+    )
+    parser.add_argument(
+        "--wait",
+        type=float,
+        metavar="SECONDS",
+        help="how long a live node may take (default: enough for its drivers to time out first)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with every snapshot")
+    job = parser.add_argument_group("for place")
+    job.add_argument("-n", "--count", type=int, help="how many devices (default: 1)")
+    job.add_argument("--memory", metavar="SIZE", help="free memory on each, as in 20GiB")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.task != "place" and (arguments.count is not None or arguments.memory):
+        raise ValueError("--count and --memory are for place only")
+    if arguments.in_process:
+        raise ValueError("the nodes' drivers always run in workers: leave out --in-process")
+    request = Request(arguments.count, memory_bytes=parse_size(arguments.memory or "0"))
+    # Ray prints the cluster's warnings, such as a node's death, to standard output.
+    with contextlib.redirect_stdout(sys.stderr), connected(arguments.address):
+        fleet = gather(
+            *arguments.plugins,
+            conformance=arguments.task == "conformance",
+            timeout=arguments.timeout,
+            wait=arguments.wait,
+        )
+    if arguments.task == "place":
+        _place(fleet, request, arguments.json)
+        return 0
+    problems = fleet.problems(arguments.task)
+    any_devices = any(node.snapshot and node.snapshot.devices for node in fleet.nodes)
+    passed = any_devices and not problems
+    if arguments.json:
+        nodes = [_record(node, problems.get(node.name, [])) for node in fleet.nodes]
+        print_json({"passed": passed, "nodes": nodes, "differences": fleet.differences()})
+    else:
+        _show(fleet, problems, arguments.task)
+    if not any_devices:
+        message("no node reported a device")
+    return 0 if passed else 1
+
+
+def _record(node: NodeReport, problems: Sequence[str]) -> dict[str, object]:
+    keys = "name", "node_id", "state", "detail", "ray_gpus", "health"
+    return {
+        **{key: getattr(node, key) for key in keys},
+        "problems": problems,
+        "snapshot": node.snapshot and json.loads(node.snapshot.to_json()),
+        "conformance": node.conformance and json.loads(node.conformance.to_json()),
+    }
+
+
+def _row(node: NodeReport, task: str) -> list[object]:
+    devices = node.snapshot.devices if node.snapshot else ()
+    models = Counter(device.name or "unknown" for device in devices)
+    row: list[object] = [
+        node.name,
+        node.state,
+        ", ".join(f"{count} x {name}" for name, count in models.items()) or None,
+        ", ".join(sorted({it.driver_version for it in devices if it.driver_version})) or None,
+        node.health and verdict(node.health),
+    ]
+    if task == "conformance":
+        row.append(node.conformance and verdict("passed" if node.conformance.passed else "failed"))
+    return row
+
+
+def _show(fleet: Fleet, problems: Mapping[str, Sequence[str]], task: str) -> None:
+    headers = ["NODE", "STATE", "DEVICES", "DRIVER", "HEALTH"]
+    headers += ["CONFORMANCE"] if task == "conformance" else []
+    print(table(headers, [_row(node, task) for node in fleet.nodes]))
+    if problems:
+        rows = [(name, line) for name, lines in problems.items() for line in lines]
+        print("", table(["NODE", "PROBLEM"], rows, prose=True), sep="\n")
+    simulated = [
+        node.name
+        for node in fleet.nodes
+        if node.snapshot and any(device.simulated for device in node.snapshot.devices)
+    ]
+    note(f"Simulated, not real hardware: {', '.join(simulated)}." if simulated else "")
+
+
+def _place(fleet: Fleet, request: Request, as_json: bool) -> None:
+    for node in fleet.nodes:
+        if node.snapshot is None:
+            message(f"{node.name} is left out ({node.state}): {node.detail}")
+    node, placement = fleet.place(request)
+    ids = [device.id for device in placement]
+    if as_json:
+        quality = {"score": placement.score, "optimal": placement.optimal}
+        print_json({"node": node.name, "node_id": node.node_id, "devices": ids, **quality})
+    else:
+        print(printable(f"{node.name} {','.join(ids)}"))

@@ -1,0 +1,121 @@
+"""A snapshot as series under gpuhal's own names."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from gpuhal.integrations._shared import slug
+from gpuhal.model.enums import HealthState, MetricKind, PluginState, Reason
+from gpuhal.model.metrics import METRICS, MetricSpec
+from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
+
+
+class Family(NamedTuple):
+    name: str
+    help: str
+    type: str = "gauge"
+
+
+class Series(NamedTuple):
+    family: Family
+    labels: Mapping[str, object]
+    value: float
+
+
+Naming = Mapping[str, tuple[Family, Mapping[str, str]]]
+
+READ_COMPLETE = Family("gpuhal_read_complete", "1 if the read of the devices ended in time.")
+READ_DURATION = Family("gpuhal_read_duration_seconds", "How long the read of the devices took.")
+_INFO = Family("gpuhal_device_info", "Always 1; the labels say what the device is.")
+_HEALTH = Family("gpuhal_device_health", "1 for the state that the device is in, else 0.")
+_FINDING = Family("gpuhal_device_finding", "1 for each finding of the health check.")
+_THROTTLED = Family("gpuhal_device_throttled", "1 for each reason that holds the clocks down.")
+_PROCESSES = Family("gpuhal_device_processes", "Processes that use the device.")
+_MISSING = Family("gpuhal_device_missing_readings", "Supported metrics that could not be read.")
+_PLUGIN_STATE = Family("gpuhal_plugin_state", "1 for the state that the plugin started in, else 0.")
+_PLUGIN_UP = Family("gpuhal_plugin_up", "1 if one or more of the plugin's devices answered.")
+
+_NUMBERED = re.compile(r"(link|chip_link|decoder|encoder|jpeg|optical_flow|engine)([0-9]+)(_.*)")
+_RESERVED_ENDINGS = ("_bucket", "_count", "_created", "_sum", "_total")
+
+
+def name_series(specs: Iterable[MetricSpec]) -> Naming:
+    """Each metric's family, and the labels that tell it from the family's other members."""
+    naming, owners = {}, dict[object, str]()
+    for spec in specs:
+        name, meaning, labels = spec.name, spec.meaning, {}
+        if name in METRICS and (numbered := _NUMBERED.fullmatch(name)):
+            # "per_" keeps these apart from the total over all links, which a sum would add again.
+            label, number, rest = numbered.groups()
+            name, labels = f"per_{label}{rest}", {label: number}
+            meaning = re.sub(rf"\b{number}\b", "N", meaning)
+        # To Prometheus, `_count` marks a part of a histogram.
+        name = f"gpuhal_{slug(name, '_').lower()}".removesuffix("_count")
+        name += "_value" if name.endswith(_RESERVED_ENDINGS) else ""
+        owner = owners.setdefault((name, *labels.values()), spec.name)
+        if owner != spec.name:
+            raise ValueError(f"{owner} and {spec.name} would both be {name}: leave one out")
+        kind = "counter" if spec.kind is MetricKind.COUNTER else "gauge"
+        naming[spec.name] = Family(name, meaning, kind), labels
+    return naming
+
+
+def chips_and_slices(snapshot: Snapshot) -> Iterator[DeviceSnapshot]:
+    for device in snapshot.devices:
+        yield device
+        yield from device.partitions
+
+
+def native_series(snapshot: Snapshot, naming: Naming) -> Iterator[Series]:
+    for device in chips_and_slices(snapshot):
+        yield from _device_series(device, naming)
+    # A plugin that was opened twice has one name, and so one set of series.
+    for name in dict.fromkeys(plugin.name for plugin in snapshot.plugins):
+        states = {plugin.state for plugin in snapshot.plugins if plugin.name == name}
+        for state in PluginState:
+            yield Series(_PLUGIN_STATE, {"plugin": name, "state": state}, state in states)
+        answered = any(_answered(device) for device in snapshot.devices if device.plugin == name)
+        yield Series(_PLUGIN_UP, {"plugin": name}, answered)
+
+
+def _answered(device: DeviceSnapshot) -> bool:
+    return bool(device.metrics) or device.health.state in (HealthState.OK, HealthState.DEGRADED)
+
+
+def _device_series(device: DeviceSnapshot, naming: Naming) -> Iterator[Series]:
+    def series(family: Family, value: float, /, **labels: object) -> Series:
+        who = {"gpu": device.index, "id": device.id, "parent": device.parent_id}
+        return Series(family, {**who, **labels}, value)
+
+    yield series(
+        _INFO,
+        1,
+        name=device.name,
+        vendor=device.vendor,
+        plugin=device.plugin,
+        uuid=device.uuid,
+        pci_address=device.pci_address,
+        driver_version=device.driver_version,
+        profile=device.partition_profile,
+        simulated=str(device.simulated).lower(),
+    )
+    for state in HealthState:
+        yield series(_HEALTH, state is device.health.state, state=state)
+    for finding in {each.code: each for each in device.health.findings}.values():
+        yield series(
+            _FINDING, 1, code=finding.code, severity=finding.severity, action=finding.action
+        )
+    for throttle in sorted(device.throttle_reasons or ()):
+        yield series(_THROTTLED, 1, reason=throttle)
+    if device.processes is not None:
+        yield series(_PROCESSES, len(device.processes))
+    for reason, count in collections.Counter(it.reason for it in device.missing.values()).items():
+        if reason is not Reason.NOT_SUPPORTED:
+            yield series(_MISSING, count, reason=reason)
+    for name, value in device.metrics.items():
+        if name in naming:
+            family, labels = naming[name]
+            yield series(family, value, **labels)
