@@ -110,6 +110,14 @@ def test_failures_and_nonsense_become_reasons_and_then_pass(library):
     assert sampler.read() == {"power_watts": 70, "temperature_celsius": 40}
 
 
+def test_one_call_can_have_its_own_status_for_unsupported(library):
+    variable(library, "status").value = 2
+    with pytest.raises(gpuhal.NotSupported, match="acmeRead returned 2"):
+        library.bind("acmeRead", Out(Readings), unsupported={2})()
+    with pytest.raises(gpuhal.DriverError):
+        library.call("acmeRead", Out(Readings))
+
+
 def test_arguments_of_every_kind_arrive_and_a_handle_can_be_renewed(library):
     handle = ctypes.c_void_p(1 << 40)
     echo = library.bind("acmeEcho", handle, -5, b"abc", Out(ctypes.c_uint64), Out(ctypes.c_int))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpuhal.model.errors import DriverError, GpuHalError, InvalidReading, NoDriver, NotSupported
@@ -95,16 +95,17 @@ class CLibrary:
     def has(self, symbols: Symbols) -> bool:
         return _exports(self.cdll, symbols)
 
-    def bind(self, symbols: Symbols, *arguments: Any) -> CCall:
+    def bind(self, symbols: Symbols, *arguments: Any, unsupported: Container[int] = ()) -> CCall:
         """A call to make later, as the source of a `Row`.
 
         An argument is an `Out`, an int (a C `int`), bytes, None or a ctypes value.
+        `unsupported` holds statuses that mean `NotSupported` from this one call.
         """
-        return CCall(self, symbols, arguments)
+        return CCall(self, symbols, arguments, unsupported)
 
     def call(self, symbols: Symbols, *arguments: Any) -> Any:
         """Call now. Gives None, the one `Out`'s result, or a tuple of several."""
-        return CCall(self, symbols, arguments)()
+        return self.bind(symbols, *arguments)()
 
     def error(self, symbol: str, status: int) -> GpuHalError:
         """The error for a failed call. Override it to add the library's own wording."""
@@ -116,8 +117,15 @@ class CLibrary:
 
 
 class CCall:
-    def __init__(self, library: CLibrary, symbols: Symbols, arguments: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        library: CLibrary,
+        symbols: Symbols,
+        arguments: Sequence[Any],
+        unsupported: Container[int],
+    ) -> None:
         self.library = library
+        self.unsupported = unsupported
         self.symbols = _alternatives(symbols)
         self.arguments = arguments
 
@@ -130,7 +138,7 @@ class PreparedCall:
     """A call with its function looked up and result buffers of its own."""
 
     def __init__(self, call: CCall) -> None:
-        self.library = call.library
+        self.library, self._unsupported = call.library, call.unsupported
         for self.symbol in call.symbols:
             self.function: Any = getattr(self.library.cdll, self.symbol, None)
             if self.function is not None:
@@ -151,6 +159,8 @@ class PreparedCall:
         """The results of a call that returned `status`, or its error."""
         if status and self.library.recover(status):
             status = self.function(*self.arguments)
+        if status in self._unsupported:
+            raise NotSupported(call=self.symbol, code=status)
         if status:
             raise self.library.error(self.symbol, status)
         results = tuple(out.result(buffer) for out, buffer in self.outs)
