@@ -150,7 +150,7 @@ nvmlReturn_t nvmlDeviceSetTemperatureThreshold(nvmlDevice_t device, nvmlTemperat
 
 GETTER_IF(chip->complete, nvmlDeviceGetFanSpeed, unsigned, 30 + chip->load_percent / 2)
 nvmlReturn_t nvmlDeviceGetFanSpeed_v2(nvmlDevice_t device, unsigned fan, unsigned *out)
-{ ON(device); NEEDS(chip->complete); VALID(fan < 2); PUT(out, 30 + chip->load_percent / 2); return OK; }
+{ ON(device); VALID(fan < 2 * chip->complete); PUT(out, 30 + chip->load_percent / 2); return OK; }
 
 GETTER(nvmlDeviceGetPowerUsage, unsigned, POWER(power_mw(chip)))
 GETTER(nvmlDeviceGetEnforcedPowerLimit, unsigned, POWER(chip->limit_mw))
@@ -201,25 +201,6 @@ static int list_processes(nvmlDevice_t device, int graphics, unsigned *count, vo
     nvmlReturn_t name(nvmlDevice_t device, unsigned *count, type *rows) \
     { ON_CHIP_OR_SLICE(device); return list_processes(device, graphics, count, rows, row_size); }
 PROCESSES(nvmlDeviceGetComputeRunningProcesses, nvmlProcessInfo_v1_t, 0, sizeof *rows)
-
-/* For the stand-in runtime: this process takes memory on a chip, or gives it back. */
-void stand_in_add_used(const char *uuid, long long bytes)
-{
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    pthread_mutex_lock(&lock);
-    for (struct chip *chip = machine->chips; chip < machine->chips + machine->chip_count; chip++) {
-        if (strcmp(chip->uuid, uuid))
-            continue;
-        struct process *row = chip->processes, *end = row + chip->process_count;
-        while (row < end && row->pid != getpid())
-            row++;
-        if (row == end)
-            *row = (struct process){getpid()}, chip->process_count++;
-        if ((row->bytes += bytes) <= 0)
-            *row = chip->processes[--chip->process_count];
-    }
-    pthread_mutex_unlock(&lock);
-}
 
 /* Topology */
 

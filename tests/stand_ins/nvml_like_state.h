@@ -6,7 +6,7 @@
 #define MOST_CHIPS 16
 #define TARGETS 17 /* the chips, then the calls that are about no chip */
 #define MOST_LINKS 18
-#define MOST_SLICES 7
+#define MOST_SLICES 8
 #define MOST_PROCESSES 80
 #define MOST_SYMBOLS 256
 #define EVENT_RING 256

@@ -46,12 +46,12 @@ class IluvatarTopology(NvmlLikeTopology):
             position: int | None = self.device.number("ixmlDeviceGetBoardPosition")
         except NotSupported:  # which is how a board of one chip shows
             position = None
-        several = position is not None or optional(self.device.number, "nvmlDeviceGetMultiGpuBoard")
+        marked = optional(self.device.number, "nvmlDeviceGetMultiGpuBoard")
         id_ = first_supported(
             lambda: f"{self.device.number('nvmlDeviceGetBoardId'):#x}",
             lambda: self._named_after_first_chip(position),
         )
-        return Board(id=id_, multi_chip=bool(several), position=position)
+        return Board(id=id_, multi_chip=position is not None or bool(marked), position=position)
 
     def _named_after_first_chip(self, position: int | None) -> str:
         first = (sibling(self.device) if position else None) or self.device

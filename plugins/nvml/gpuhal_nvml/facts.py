@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuhal import ClockDomain, DriverError, NotSupported
 from gpuhal.sdk import MEGA
-from gpuhal.sdk.nvml_like import U32, Status, unless_too_new
+from gpuhal.sdk.nvml_like import U32, Status, where_known
 from gpuhal_nvml.fields import typed_value
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def _those_supported(reads: Mapping[str, Callable[[], T]]) -> dict[str, T] | Non
     found = {}
     for name, read in reads.items():
         try:
-            found[name] = unless_too_new(read)
+            found[name] = where_known(read)
         except NotSupported:
             continue
     return found or None

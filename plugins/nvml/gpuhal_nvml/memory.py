@@ -5,7 +5,7 @@ from ctypes import Structure, c_ulonglong
 
 from attrs import evolve
 
-from gpuhal import ErrorCounts, MemoryUsage, RemappedRows, RetiredPages
+from gpuhal import ErrorCounts, MemoryUsage, NotSupported, RemappedRows, RetiredPages
 from gpuhal.sdk import Out, TableMemory
 from gpuhal.sdk.nvml_like import U32, U64, NvmlLikeDevice, optional
 
@@ -52,6 +52,8 @@ class NvidiaMemory(TableMemory):
 
     def remapped_rows(self) -> RemappedRows:
         rows = self.device.call("nvmlDeviceGetRemappedRows", U32, U32, U32, U32)
+        if 0xFFFF_FFFF in rows:
+            raise NotSupported("the driver has no value for it")
         return RemappedRows(
             corrected=rows[0], uncorrected=rows[1], pending=rows[2] > 0, failed=rows[3] > 0
         )

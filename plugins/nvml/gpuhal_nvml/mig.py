@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from ctypes import c_void_p
+from ctypes import byref, c_void_p
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +14,11 @@ from gpuhal import (
     DriverError,
     Finding,
     NoPermission,
-    NotSupported,
     Process,
 )
 from gpuhal.sdk import Group, Out, Row, SysfsTopology
 from gpuhal.sdk.cuda import CudaRuntime
-from gpuhal.sdk.nvml_like import U32, GpmGroup, NvmlLikeDevice, Status, optional
+from gpuhal.sdk.nvml_like import GpmGroup, NvmlLikeDevice, Status, optional
 from gpuhal_nvml import cudart
 from gpuhal_nvml.processes import list_processes
 from gpuhal_nvml.rows import bar1_row
@@ -31,24 +30,31 @@ if TYPE_CHECKING:
 ENGINE_COUNTS = {"decoder": "Decoder", "encoder": "Encoder", "jpeg": "Jpeg", "optical_flow": "Ofa"}
 
 
+_BY_INDEX = "nvmlDeviceGetMigDeviceHandleByIndex"
+_MOST_SLICES = 8
+
+
 def find_slices(chip: NvidiaChip) -> list[Slice]:
-    try:
-        if not chip.call("nvmlDeviceGetMigMode", U32, U32)[0]:
-            return []
-    except NotSupported:
+    if _has_no_slice(chip):
         return []
-    except NoPermission:
-        pass  # a container may be refused the chip, and still be given its slice
     slices = []
     for index in range(chip.number("nvmlDeviceGetMaxMigDeviceCount")):
         try:
-            handle = chip.call("nvmlDeviceGetMigDeviceHandleByIndex", index, Out(c_void_p))
-        except (DriverError, NoPermission) as error:
+            slices.append(Slice(chip, chip.call(_BY_INDEX, index, Out(c_void_p))))
+        except (DriverError, NoPermission) as error:  # a container is refused the others' slices
             if error.code not in (Status.NOT_FOUND, Status.NO_PERMISSION):
                 raise
-        else:
-            slices.append(Slice(chip, handle))
     return slices
+
+
+def _has_no_slice(chip: NvidiaChip) -> bool:
+    """For every snapshot: trying each index is far quicker than asking for the mode or count."""
+    look_up = getattr(chip.library.cdll, _BY_INDEX, None)
+    if look_up is None:
+        return True
+    found, handle = byref(c_void_p()), chip.handle
+    absent = Status.NOT_FOUND, Status.INVALID_ARGUMENT, Status.NOT_SUPPORTED
+    return all(look_up(handle, index, found) in absent for index in range(_MOST_SLICES))
 
 
 class _ChipsTopology(SysfsTopology):

@@ -14,7 +14,7 @@ from gpuhal.sdk.nvml_like import (
     GpmGroup,
     NvmlLikeChip,
     NvmlLikeDevice,
-    unless_too_new,
+    where_known,
 )
 from gpuhal_nvml import fields
 
@@ -103,12 +103,12 @@ def _throttle_times(chip: NvmlLikeChip) -> Iterator[Row]:
         name = f"throttled_{cause}_seconds"
         yield fields.field_row(chip, name, _NANO, field)
         older = chip.bind("nvmlDeviceGetViolationStatus", policy, Out(_Violation))
-        yield Row(partial(unless_too_new, older), {name: Field("nanoseconds", _NANO)})
+        yield Row(partial(where_known, older), {name: Field("nanoseconds", _NANO)})
 
 
 def _encoder(chip: NvmlLikeChip) -> Iterator[Row]:
     for number, codec in enumerate(_CODECS):
-        capacity = partial(unless_too_new, chip.number, "nvmlDeviceGetEncoderCapacity", number)
+        capacity = partial(where_known, chip.number, "nvmlDeviceGetEncoderCapacity", number)
         yield Row(capacity, {f"encoder_{codec}_capacity_ratio": PERCENT})
     yield Row(
         chip.bind("nvmlDeviceGetEncoderStats", U32, U32, U32),
@@ -124,7 +124,8 @@ def _link_traffic(chip: NvmlLikeChip) -> Iterator[Row]:
     """From the links' own counters, for chips and drivers whose profiling metrics lack it."""
 
     def kib(field: int, link: int) -> float:
-        if not any(link in (port, fields.ALL_LINKS) for port in chip.units("link")):
+        ports = chip.topology
+        if not (ports.active_ports() if link == fields.ALL_LINKS else ports.is_up(link)):
             raise NotSupported("this device has no such link")
         return fields.read_field(chip, field, link)
 

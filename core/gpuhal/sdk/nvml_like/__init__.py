@@ -12,7 +12,7 @@ from gpuhal.sdk.nvml_like.library import (
     Status,
     first_supported,
     optional,
-    unless_too_new,
+    where_known,
 )
 from gpuhal.sdk.nvml_like.processes import ProcessList, process_name, read_processes
 from gpuhal.sdk.nvml_like.settings import COMPUTE_MODES, ON_OFF, ecc_mode, mode, threshold
@@ -40,5 +40,5 @@ __all__ = [
     "process_name",
     "read_processes",
     "threshold",
-    "unless_too_new",
+    "where_known",
 ]

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gpuhal.model.enums import ClockDomain, ThrottleReason
+from gpuhal.model.errors import NotSupported
 from gpuhal.sdk.nvml_like.device import NvmlLikeDevice
 from gpuhal.sdk.nvml_like.library import U64
 from gpuhal.sdk.parts import TableClock
@@ -30,7 +31,9 @@ class NvmlLikeClock(TableClock):
     def mask(self, which: str) -> int:
         """The `Current` or the `Supported` throttle bits."""
         symbols = [f"nvmlDeviceGet{which}Clocks{word}Reasons" for word in ("Event", "Throttle")]
-        return int(self.device.call(symbols, U64))
+        if (mask := int(self.device.call(symbols, U64))) == 2**64 - 1:
+            raise NotSupported("the driver has no value for it")
+        return mask
 
     def reasons_in(self, mask: int) -> frozenset[ThrottleReason]:
         bits = (1 << n for n in range(mask.bit_length()) if mask >> n & 1)

@@ -107,17 +107,17 @@ class _Window:
     ) -> None:
         self._library, self._fill, self._names = library, fill, names
         self._baseline, self._latest = baseline, latest
-        self._baseline_time: float | None = None
+        self._baseline_time = 0.0
+        self._session: int | None = None
         self._query = GpmQuery(version=1)
 
     def read(self) -> Results:
-        first = self._baseline_time is None
-        if self._baseline_time is None:
+        if self._session != self._library.session:  # at first, and after the driver restarts
             self._fill(self._baseline)
-            self._baseline_time = time.monotonic()
-        now = time.monotonic()
+            self._baseline_time, self._session = time.monotonic(), self._library.session
+        window = time.monotonic() - self._baseline_time
         self._fill(self._latest)
-        ready = not first and now - self._baseline_time >= _SHORTEST_WINDOW_SECONDS
+        ready = window >= _SHORTEST_WINDOW_SECONDS and self._session == self._library.session
         # Asked even when it is too soon for rates: counters and each id's status need no window.
         results: Results = {}
         for start in range(0, len(self._names), _IDS_A_CALL):

@@ -90,8 +90,8 @@ def first_supported(preferred: Callable[[], T], fall_back: Callable[[], T]) -> T
         return fall_back()
 
 
-def unless_too_new(read: Callable[..., T], *arguments: Any) -> T:
-    """For a call that takes an enum: a driver from before a value calls it an invalid argument."""
+def where_known(read: Callable[..., T], *arguments: Any) -> T:
+    """For a call that takes an enum or an index: one that is not there is an invalid argument."""
     try:
         return read(*arguments)
     except DriverError as error:

@@ -9,7 +9,7 @@ from functools import partial
 from gpuhal.model.errors import InvalidReading, NotSupported
 from gpuhal.model.settings import Choices, SettingState, SettingValue
 from gpuhal.sdk.nvml_like.device import NvmlLikeDevice
-from gpuhal.sdk.nvml_like.library import U32, optional, unless_too_new
+from gpuhal.sdk.nvml_like.library import U32, optional, where_known
 from gpuhal.sdk.settings import Setting
 
 ON_OFF: Mapping[int, SettingValue] = {0: False, 1: True}
@@ -80,7 +80,7 @@ def ecc_mode(device: NvmlLikeDevice) -> Setting:
 def threshold(device: NvmlLikeDevice, name: str) -> Setting:
     """One of `THRESHOLDS`, or the acoustic one: the only one whose bounds the driver states."""
     kind, setter = THRESHOLDS.get(name, _ACOUSTIC), "nvmlDeviceSetTemperatureThreshold"
-    degrees = partial(unless_too_new, device.number, "nvmlDeviceGetTemperatureThreshold")
+    degrees = partial(where_known, device.number, "nvmlDeviceGetTemperatureThreshold")
 
     def choices() -> Choices:
         _require(device, setter)

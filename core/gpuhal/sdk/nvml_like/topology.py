@@ -12,7 +12,7 @@ from gpuhal.model.enums import LinkPath, PeerAccess
 from gpuhal.model.errors import GpuHalError, NotSupported
 from gpuhal.model.records import Affinity, Board, Link
 from gpuhal.sdk.clibrary import Out
-from gpuhal.sdk.nvml_like.library import first_supported, optional, unless_too_new
+from gpuhal.sdk.nvml_like.library import first_supported, optional, where_known
 from gpuhal.sdk.parts import SysfsTopology
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class NvmlLikeTopology(SysfsTopology):
     def active_ports(self) -> list[int]:
         """The numbers of the links that are up. `NotSupported` if the chip has no ports."""
         ports = range(self._most_ports) if self._ports is None else self._ports
-        states = {port: self._is_up(port) for port in ports}
+        states = {port: self.is_up(port) for port in ports}
         if self._ports is None:
             self._ports = [port for port, up in states.items() if up is not None]
         if not self._ports:
@@ -99,17 +99,17 @@ class NvmlLikeTopology(SysfsTopology):
         """Links that were up and are not. One never seen up may simply have no cable."""
         return sorted(self._seen_up.difference(self.active_ports()))
 
-    def _is_up(self, port: int) -> bool | None:
+    def is_up(self, port: int) -> bool | None:
+        """None if the chip has no such port."""
         try:
-            return unless_too_new(self.device.number, "nvmlDeviceGetNvLinkState", port) == 1
+            return where_known(self.device.number, "nvmlDeviceGetNvLinkState", port) == 1
         except NotSupported:
             return None
 
     def _path(self, peer: NvmlLikeChip) -> LinkPath:
         if self._paths.get(peer.index, LinkPath.UNKNOWN) == LinkPath.UNKNOWN:
-            ancestor = "nvmlDeviceGetTopologyCommonAncestor"
-            level = 0 if self.on_same_board(peer) else None
-            level = optional(self.device.number, ancestor, peer.handle) if level is None else level
+            ancestor = "nvmlDeviceGetTopologyCommonAncestor", peer.handle
+            level = 0 if self.on_same_board(peer) else optional(self.device.number, *ancestor)
             self._paths[peer.index] = _PATHS[level] if level in _PATHS else super().link(peer).path
         return self._paths[peer.index]
 
