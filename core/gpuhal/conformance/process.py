@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -30,12 +31,15 @@ def kill_group(leader: int, signal_number: int | None = None) -> None:
 
 
 def last_words(output: IO[bytes]) -> str:
-    """The end of what a process printed, on one line."""
+    """The end of what a process printed, or where it crashed, on one line."""
     output.seek(max(output.seek(0, os.SEEK_END) - 16384, 0))
     text = output.read().decode(errors="replace")
     _, crashed, stack = text.rpartition("Fatal Python error: ")
-    lines = [line.strip() for line in (stack if crashed else text).splitlines() if line.strip()]
-    return " / ".join(lines[:3] if crashed else lines[-3:])[-400:]
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if crashed:
+        frames = re.findall(r'File ".*?([^/]+/[^/]+)", line (\d+)', stack)
+        return " < ".join(f"{file}:{line}" for file, line in frames[:3])
+    return " / ".join(lines[-3:])[-400:]
 
 
 def describe_exit(status: int) -> str:

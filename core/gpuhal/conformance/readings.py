@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from gpuhal.conformance.rule import Failure, expect
-from gpuhal.model.enums import Reason
-from gpuhal.model.errors import NoData, NoPermission, NotSupported
+from gpuhal.model.enums import HealthState, Reason
+from gpuhal.model.errors import GpuHalError, NoData, NoPermission, NotSupported
 from gpuhal.model.sample import Missing, Sample
 from gpuhal.protocols import Device
 
@@ -60,6 +60,16 @@ def optional(call: Callable[..., T], *arguments: Any) -> T | None:
         return call(*arguments)
     except (NotSupported, NoPermission, NoData):
         return None
+
+
+def toward(peer: Device, call: Callable[..., T], *arguments: Any) -> T | None:
+    """`optional`, for a call that involves a peer, whose own failure is not this device's."""
+    try:
+        return optional(call, *arguments)
+    except GpuHalError:
+        if peer.health().state == HealthState.FAILED:
+            return None
+        raise
 
 
 def supported_metrics(device: Device) -> list[str]:

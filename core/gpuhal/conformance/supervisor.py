@@ -19,8 +19,8 @@ from gpuhal.model.records import DeviceInfo, PluginStatus
 
 Progress = Callable[[int, int], object]
 
-# Each hang costs a whole timeout, so a device that keeps at it is given up.
-_MOST = {"hangs": 3, "crashes": 20}
+# Each hang costs a whole timeout and each crash a new start, so a device is given up at last.
+_MOST = {"hangs": 3, "crashes": 8}
 _RESTORE_TRIES = 2
 
 

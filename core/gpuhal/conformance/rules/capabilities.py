@@ -6,7 +6,7 @@ from gpuhal.conformance.bench import Bench
 from gpuhal.conformance.calls import PASSIVE, calls_of, shows
 from gpuhal.conformance.readings import listed, optional, refuse_faults, supported_metrics
 from gpuhal.conformance.rule import Failure, NotRun, Steps, expect, expect_error, rule
-from gpuhal.conformance.rules.metrics import RATE_WINDOWS_SECONDS
+from gpuhal.conformance.rules.metrics import RATE_WINDOWS_SECONDS, always_has_data
 from gpuhal.model.enums import Capability, Reason
 from gpuhal.model.errors import GpuHalError, NoData, NoPermission, NotSupported
 from gpuhal.protocols import Device
@@ -20,9 +20,6 @@ _VITAL_SIGNS = (
     "clock_sm_hertz",
 )
 _FEWEST_ON_A_CHIP, _FEWEST_ON_A_PARTITION = 3, 1
-
-# Means over sessions, accesses or requests, of which an idle card has none.
-_MAY_HAVE_NO_DATA = ("encoder_", "_cache_", "_per_request_", ".")
 
 
 def _answers(device: Device, capability: Capability) -> tuple[list[str], list[GpuHalError]]:
@@ -112,7 +109,7 @@ def required_set(device: Device, bench: Bench) -> Steps:
 
 @rule(
     "CAP-005",
-    "Every metric that the device lists gives a value, a rate at least on a later read.",
+    "No listed metric is `not_supported`, and the common ones give a value within two seconds.",
     cause="`supported()` lists what the hardware lacks, or a rate never gets its baseline",
     needs=Capability.METRICS,
 )
@@ -121,7 +118,7 @@ def listed_metrics_work(device: Device, bench: Bench) -> Steps:
     unknown = [name for name in names if name not in bench.host.metric_catalogue]
     cause = "a plugin's own metrics belong in PluginInfo.metrics"
     expect(not unknown, "only metrics from the catalogue", listed(unknown), cause)
-    awaited = {name for name in names if not any(part in name for part in _MAY_HAVE_NO_DATA)}
+    awaited = set(filter(always_has_data, names))
     with device.metrics.sampler(names) as sampler:
         for pause in (0, *RATE_WINDOWS_SECONDS):
             yield pause

@@ -9,7 +9,7 @@ from functools import partial
 
 from gpuhal.conformance.bench import Bench
 from gpuhal.conformance.calls import PASSIVE, calls_of
-from gpuhal.conformance.readings import is_placeholder, listed, optional, refuse_faults
+from gpuhal.conformance.readings import is_placeholder, listed, optional, refuse_faults, toward
 from gpuhal.conformance.rule import Failure, expect, expect_error, rule
 from gpuhal.model.details import DETAILS
 from gpuhal.model.enums import Reason
@@ -28,8 +28,8 @@ _UNKNOWN_DETAIL = "conformance.no_such_detail"
 def reads_are_typed(device: Device, bench: Bench) -> None:
     calls = {label: call for it in PASSIVE for label, call in calls_of(device, it).items()}
     for peer in bench.siblings(device) if device.info.parent_id is None else ():
-        calls[f"topology.link({peer.info.id})"] = partial(device.topology.link, peer)
-        calls[f"topology.peer_access({peer.info.id})"] = partial(device.topology.peer_access, peer)
+        for ask in (device.topology.link, device.topology.peer_access):
+            calls[f"topology.{ask.__name__}({peer.info.id})"] = partial(toward, peer, ask, peer)
     for label, call in calls.items():
         try:
             optional(call)

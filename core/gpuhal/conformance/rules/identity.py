@@ -7,7 +7,7 @@ import re
 from attrs import asdict
 
 from gpuhal.conformance.bench import Bench
-from gpuhal.conformance.readings import MIB, is_placeholder, listed, optional, read_all, read_one
+from gpuhal.conformance.readings import MIB, is_placeholder, listed, read_all, read_one, toward
 from gpuhal.conformance.rule import expect, rule
 from gpuhal.model.enums import Capability
 from gpuhal.protocols import Device
@@ -70,7 +70,7 @@ def environment_tells_apart(device: Device, bench: Bench) -> None:
     usable = mine and all(name and "=" not in name and value for name, value in mine.items())
     expect(usable, "variables with names and values", mine)
     for other in bench.siblings(device):
-        theirs = optional(bench.host.environment, [other])
+        theirs = toward(other, bench.host.environment, [other])
         expect(mine != theirs, "an environment of its own", f"{mine}, as for {other.info.id}")
 
 
@@ -85,7 +85,9 @@ def partitions_are_distinct(device: Device, bench: Bench) -> None:
     infos = [partition.info for partition in device.partitions()]
     again = [partition.info for partition in device.partitions()]
     expect(infos == again, listed(it.id for it in infos), f"{listed(it.id for it in again)} next")
-    uuids = [info.uuid for info in (device.info, *infos) if info.uuid]
+    # The host merges partitions that look alike, so the plugin is asked directly.
+    reported = [device.info, *(partition.info for partition in bench.bare(device).partitions())]
+    uuids = [info.uuid for info in reported if info.uuid]
     expect(len(set(uuids)) == len(uuids), "a different UUID for each", listed(uuids))
     for info in infos:
         expect(info.partition_profile, f"a profile for {info.id}", "none")

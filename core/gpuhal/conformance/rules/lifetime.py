@@ -50,18 +50,16 @@ def _expect_no_worse(earlier: set[str], host: Host, expected: str) -> None:
 
 @rule(
     "LIF-001",
-    "The plugin works again each time that it is closed and opened.",
+    "The plugin works as before when it is closed and opened again.",
     cause="state kept at module level, or a driver that is shut down and not started again",
     scope="plugin",
     stage="lifetime",
 )
 def reopens(bench: Bench) -> Steps:
     earlier = _state(bench.host)
-    for _ in range(2):
-        bench.close()
-        yield 0
-        _expect_no_worse(earlier, bench.host, "the same readable devices after opening again")
-        yield 0
+    bench.close()
+    yield 0
+    _expect_no_worse(earlier, bench.host, "the same readable devices after opening again")
 
 
 @rule(

@@ -57,7 +57,7 @@ def load_shows(device: Device, bench: Bench) -> Steps:
         raise NotSupported("work runs on the chip's partitions")
     first = read(device, _SIGNS)
     # The least so far, since another job may free memory meanwhile.
-    least_used, busiest, rise = first.get(_SIGNS[1], 0), 0.0, 0.0
+    least_used, busiest, rise = first.get(_SIGNS[1], 0), first.get(_SIGNS[0], 0), 0.0
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with tempfile.TemporaryFile() as output, _running(device, bench, output) as job:
         while job.poll() is None and time.monotonic() < deadline:
@@ -67,7 +67,7 @@ def load_shows(device: Device, bench: Bench) -> Steps:
             least_used = min(least_used, used)
             busiest, rise = max(busiest, sample.get(_SIGNS[0], 0)), max(rise, used - least_used)
             shows = dict(zip(_SIGNS, (busiest >= _BUSY_RATIO, rise >= MIB), strict=True))
-            if all(shows[name] for name in first) and job.poll() is None:
+            if all(shows[name] for name in first) and not job.poll():
                 return
         if status := job.poll():
             seen = f"it {describe_exit(status)}: {last_words(output) or 'no output'}"

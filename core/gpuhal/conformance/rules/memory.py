@@ -133,10 +133,12 @@ def window_adds_up(device: Device, bench: Bench) -> None:
 )
 def processes_are_possible(device: Device, bench: Bench) -> None:
     total = read_one(device, "memory_total_bytes") or 4096 * GIB
+    # A simulator may use pids that no real process can have, so that none is ever signalled.
+    highest = 2**31 - 1 if device.info.simulated else _HIGHEST_PID
     # The host blanks a size that is absurd, so the plugin is asked directly as well.
     for process in (*device.processes(), *bench.bare(device).processes()):
         # A pid from another namespace may be given as 0.
-        expect(0 <= process.pid <= _HIGHEST_PID, f"a pid up to {_HIGHEST_PID}", process.pid)
+        expect(0 <= process.pid <= highest, f"a pid up to {highest}", process.pid)
         kinds = (None, "compute", "graphics", "both")
         expect(process.kind in kinds, "the kind compute, graphics or both", repr(process.kind))
         why = f"process {process.pid}"

@@ -16,6 +16,7 @@ from gpuhal.conformance.readings import (
 from gpuhal.conformance.rule import Steps, expect, rule
 from gpuhal.model.enums import Capability, MetricKind, Reason
 from gpuhal.model.errors import NotSupported
+from gpuhal.model.metrics import METRICS
 from gpuhal.protocols import Device
 
 # Profiling counters need over 0.1 s between samples, and slower ones about a second.
@@ -24,7 +25,16 @@ RATE_WINDOWS_SECONDS = (0.2, 0.4, 1.2)
 _WHOLE_UNITS = ("bytes", "count", "lanes", "level")
 _CLOCK_SLACK_SECONDS = 5
 _WITHIN_SM = ("sm_occupancy_ratio", "tensor_active_ratio", "fp64_active_ratio", "fp32_active_ratio")
+_STEADY_RATES = (
+    *("graphics_active_ratio", "sm_active_ratio", "sm_occupancy_ratio", "tensor_active_ratio"),
+    *("dram_active_ratio", "pcie_receive_bytes_per_second", "pcie_transmit_bytes_per_second"),
+)
 _ONE_LINK = re.compile(r"(?<=link)\d+")
+
+
+def always_has_data(name: str) -> bool:
+    """Others may be means over sessions, accesses or requests, of which an idle card has none."""
+    return name in _STEADY_RATES or (name in METRICS and METRICS[name].cheap)
 
 
 def _of_kind(device: Device, bench: Bench, *kinds: MetricKind) -> list[str]:
@@ -121,10 +131,16 @@ def baselines_are_separate(device: Device, bench: Bench) -> Steps:
     names = _of_kind(device, bench, MetricKind.RATE)
     with device.metrics.sampler(names) as first, device.metrics.sampler(names) as second:
         first.read(), second.read()
-        yield RATE_WINDOWS_SECONDS[0]
-        one, other = first.read(), second.read()
-    robbed = [name for name in one if other.missing.get(name) == Reason.NO_DATA]
-    expect(not robbed, "rates from both samplers", f"no_data from the second: {listed(robbed)}")
+        for pause in RATE_WINDOWS_SECONDS:
+            yield pause
+            one, other = first.read(), second.read()
+            robbed = [name for name in one if other.missing.get(name) == Reason.NO_DATA]
+            lost = [name for name in robbed if always_has_data(name)]
+            expect(not lost, "rates from both samplers", f"no_data from the second: {listed(lost)}")
+            if not any(
+                always_has_data(it) and why == Reason.NO_DATA for it, why in one.missing.items()
+            ):
+                return
 
 
 @rule(

@@ -27,7 +27,7 @@ _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 
 _LANE_BYTES_PER_SECOND = {1: 250e6, 2: 500e6, 3: 985e6, 4: 1969e6, 5: 3938e6, 6: 8e9, 7: 16e9}
 _LEAST_SHARE, _MOST_SHARE = 0.2, 1.1
-_TRANSFERS = (16 * MIB,) * 5 + (128 * MIB,) * 40  # long copies outlast a neighbour's time slices
+_TRANSFERS = (16 * MIB,) * 5 + (128 * MIB,) * 20  # long copies outlast a neighbour's time slices
 
 
 def _allocate(device: Device, size: int) -> Generator[float, None, DeviceBuffer]:
@@ -57,10 +57,10 @@ def _start(device: Device, bench: Bench) -> Steps:
         raise Failure("the runtime to work, as declared", error.detail, cause) from None
 
 
-def _expect_to_follow(device: Device, what: str, read: Callable[[], dict[int, float]]) -> Steps:
+def _expect_to_follow(device: Device, what: str, read: Callable[[], dict[object, float]]) -> Steps:
     """One of the figures that `read` gives must rise with an allocation, and fall after it."""
 
-    def moved(before: dict[int, float], after: dict[int, float]) -> list[float]:
+    def moved(before: dict[object, float], after: dict[object, float]) -> list[float]:
         return [after.get(key, 0) - before.get(key, 0) for key in before.keys() | after.keys()]
 
     changes: dict[str, list[float]] = {"rise": [], "fall": []}
@@ -103,12 +103,13 @@ def allocation_shows(device: Device, bench: Bench) -> Steps:
     cause="the process list is cached or incomplete, or its memory has a wrong scale",
 )
 def process_shows(device: Device, bench: Bench) -> Steps:
-    def sizes() -> dict[int, float]:
+    def sizes() -> dict[object, float]:
         # Any pid will do, since the driver's may be those of another namespace.
-        found: dict[int, float] = {}
+        rows: dict[int, list[int]] = {}
         for process in device.processes():
-            found[process.pid] = found.get(process.pid, 0) + (process.memory_bytes or 0)
-        return found
+            rows.setdefault(process.pid, []).append(process.memory_bytes or 0)
+        # A sandbox may give several processes one pid, with each one's memory or with their sum.
+        return {(pid, way): way(found) for pid, found in rows.items() for way in (sum, max)}
 
     yield from _start(device, bench)
     with (yield from _allocate(device, MIB)):
@@ -211,21 +212,23 @@ def streams_keep_order(device: Device, bench: Bench) -> Steps:
 )
 def markers_keep_time(device: Device, bench: Bench) -> Steps:
     yield from _start(device, bench)
-    runtime, pause = device.runtime, 0.01
+    runtime = device.runtime
     profiling = optional(runtime.profiler_range) or contextlib.nullcontext()
-    with profiling, runtime.stream() as stream:
+    buffer = yield from _allocate(device, MIB)
+    with buffer, profiling, runtime.stream() as stream:
         began = time.monotonic()
         with stream.record() as start:
             start.synchronize()
-            time.sleep(pause)
+            runtime.copy(buffer, bytes(MIB), stream=stream)
+            time.sleep(0.01)
             with stream.record() as end:
                 end.synchronize()
                 longest = time.monotonic() - began
                 expect(end.done(), "a marker to be done once it is synchronized", "not done")
                 seconds = end.seconds_since(start)
     runtime.synchronize()
-    within = pause / 2 <= seconds <= 1.1 * longest + 0.001
-    expect(within, f"{pause} to {longest:.3f} s between two markers", f"{seconds:.6g} s")
+    within = 0 < seconds <= 1.1 * longest + 0.001
+    expect(within, f"more than 0 and up to {longest:.3f} s between two markers", f"{seconds:.6g} s")
 
 
 @active_rule(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuhal.conformance.bench import Bench
-from gpuhal.conformance.readings import listed, optional, read, read_one
+from gpuhal.conformance.readings import listed, optional, read, read_one, toward
 from gpuhal.conformance.rule import expect, rule
 from gpuhal.model.enums import Capability, LinkPath
 from gpuhal.model.errors import NotSupported
@@ -18,7 +18,7 @@ _PCIE = {
 
 
 def _links(device: Device, bench: Bench) -> dict[Device, Link]:
-    found = {peer: optional(device.topology.link, peer) for peer in bench.siblings(device)}
+    found = {peer: toward(peer, device.topology.link, peer) for peer in bench.siblings(device)}
     if not (links := {peer: link for peer, link in found.items() if link}):
         raise NotSupported("the device reports no link to another chip")
     return links
@@ -65,7 +65,7 @@ def boards_match_paths(device: Device, bench: Bench) -> None:
     board = device.topology.board()
     expect(board.id.strip(), "a board id", repr(board.id))
     for peer in bench.siblings(device):
-        if (other := optional(peer.topology.board)) is None:
+        if (other := toward(peer, peer.topology.board)) is None:
             continue
         shared, path = other.id == board.id, bench.host.link(device, peer).path
         seen = f"the boards {board.id} and {other.id}, and the path {path}"
