@@ -41,9 +41,11 @@ def run_python(program, *arguments, env=None):
 
 def test_row_01_a_call_that_never_returns_costs_one_device_and_nothing_stacks_behind_it():
     driver = stand_ins.nvml()
-    with gpuhal.open(driver.plugin, timeout=TIMEOUT) as host:
+    with gpuhal.open(driver.plugin, isolated=True) as host:
+        host.snapshot()
         driver.hang(POWER, chip=1)
-        snapshot = host.snapshot()
+        driver.forget_calls()
+        snapshot = host.snapshot(timeout=2)
         assert [it.health.state for it in snapshot.devices] == ["ok", "failed", "ok", "ok"]
         assert snapshot.devices[1].health.findings[0].code == "unresponsive"
         assert snapshot.devices[2].metrics["power_watts"] == 70

@@ -131,6 +131,17 @@ def test_a_sample_makes_one_call_a_row_and_is_always_fresh(driver, device):
     assert list(driver.calls().values()) == [1, 1, 1]
 
 
+def test_what_a_card_lacks_costs_one_call_too():
+    driver = stand_ins.nvml(1)
+    names = ["fan_speed_ratio", "encoder_av1_capacity_ratio", "memory_temperature_celsius"]
+    driver.force("nvmlDeviceGetFieldValues", 0)  # how memory without a sensor reads
+    with gpuhal.open(driver.plugin) as host, host.device(0).metrics.sampler(names) as sampler:
+        sampler.read()
+        driver.forget_calls()
+        assert sampler.read().missing == dict.fromkeys(names, "not_supported")
+        assert list(driver.calls().values()) == [1, 1, 1]
+
+
 def test_polling_too_fast_keeps_the_gpm_baseline_and_counters_need_none(driver, device):
     driver.load(0, 50)
     with device.metrics.sampler(["tensor_active_ratio", "sm_elapsed_cycles"]) as sampler:

@@ -17,6 +17,9 @@ from gpuhal.sdk.nvml_like import NvmlLikeLibrary
 
 _DISTRIBUTION, _METADATA = "nvidia_ml_py-", ".dist-info"
 
+# One for each library, for the life of the process: ctypes never frees a module's types.
+_copies: dict[int, Any] = {}
+
 
 def _find() -> tuple[str | None, str | None]:
     # By its file: a plain import may find the obsolete package that is also named pynvml.
@@ -34,8 +37,6 @@ class Binding:
     def __init__(self, library: NvmlLikeLibrary) -> None:
         self.path, self.version = _find()
         self._library = library
-        self._lock = threading.Lock()
-        self._module: Any = None
 
     def call(self, function: str, *arguments: Any) -> Any:
         module = self._loaded()
@@ -60,13 +61,11 @@ class Binding:
         return None
 
     def _loaded(self) -> Any:
-        with self._lock:
-            if self._module is None:
-                self._module = self._load()
-            return self._module
+        key = self._library.cdll._handle
+        return _copies.get(key) or _copies.setdefault(key, self._load())
 
     def _load(self) -> Any:
-        name = f"_gpuhal_pynvml_{id(self):x}"
+        name = f"_gpuhal_pynvml_{threading.get_ident():x}"
         spec = importlib.util.spec_from_file_location(name, self.path) if self.path else None
         if spec is None or spec.loader is None:
             raise NotSupported("it needs the package nvidia-ml-py, which is not installed")

@@ -68,6 +68,13 @@ def read_field(device: NvmlLikeDevice, id_: int, scope: int = 0) -> float:
     return _number(device, device.call(_CALL, 1, Out(_FieldValue, id=id_, scope=scope)))
 
 
-def field_row(device: NvmlLikeDevice, name: str, scale: float, id_: int) -> Row:
-    how = Field(scale=scale, convert=lambda field: _number(device, field))
-    return Row(device.bind(_CALL, 1, Out(_FieldValue, id=id_)), {name: how})
+def field_row(
+    device: NvmlLikeDevice, name: str, scale: float, id_: int, absent: float | None = None
+) -> Row:
+    """`absent` is a value by which the driver says that it has none."""
+
+    def convert(field: _FieldValue) -> float | None:
+        return None if (number := _number(device, field)) == absent else number
+
+    call = device.bind(_CALL, 1, Out(_FieldValue, id=id_))
+    return Row(call, {name: Field(scale=scale, convert=convert)})

@@ -14,7 +14,6 @@ from gpuhal.sdk.nvml_like import (
     GpmGroup,
     NvmlLikeChip,
     NvmlLikeDevice,
-    where_known,
 )
 from gpuhal_nvml import fields
 
@@ -77,8 +76,8 @@ def _heat(chip: NvmlLikeChip) -> Iterator[Row]:
     call = chip.bind("nvmlDeviceGetTemperatureV", reading)
     yield Row(call, {"temperature_celsius": Field("celsius")})
     # A chip whose memory has no sensor gives 0, and success.
-    memory = partial(fields.read_field, chip, fields.MEMORY_TEMPERATURE)
-    yield Row(memory, {"memory_temperature_celsius": lambda degrees: degrees or None})
+    name = "memory_temperature_celsius"
+    yield fields.field_row(chip, name, 1, fields.MEMORY_TEMPERATURE, absent=0)
     yield from chip.threshold_rows(constant=True)
 
 
@@ -102,13 +101,13 @@ def _throttle_times(chip: NvmlLikeChip) -> Iterator[Row]:
     for field, (cause, policy) in enumerate(_THROTTLE_POLICIES.items(), fields.FIRST_THROTTLE_TIME):
         name = f"throttled_{cause}_seconds"
         yield fields.field_row(chip, name, _NANO, field)
-        older = chip.bind("nvmlDeviceGetViolationStatus", policy, Out(_Violation))
-        yield Row(partial(where_known, older), {name: Field("nanoseconds", _NANO)})
+        older = chip.bind_where_known("nvmlDeviceGetViolationStatus", policy, Out(_Violation))
+        yield Row(older, {name: Field("nanoseconds", _NANO)})
 
 
 def _encoder(chip: NvmlLikeChip) -> Iterator[Row]:
     for number, codec in enumerate(_CODECS):
-        capacity = partial(where_known, chip.number, "nvmlDeviceGetEncoderCapacity", number)
+        capacity = chip.bind_where_known("nvmlDeviceGetEncoderCapacity", number, U32)
         yield Row(capacity, {f"encoder_{codec}_capacity_ratio": PERCENT})
     yield Row(
         chip.bind("nvmlDeviceGetEncoderStats", U32, U32, U32),

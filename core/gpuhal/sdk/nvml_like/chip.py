@@ -17,7 +17,7 @@ from gpuhal.sdk.nvml_like import layouts
 from gpuhal.sdk.nvml_like.clocks import CLOCK_TYPES
 from gpuhal.sdk.nvml_like.device import NvmlLikeDevice
 from gpuhal.sdk.nvml_like.events import NvmlLikeEvents
-from gpuhal.sdk.nvml_like.library import U32, NvmlLikeLibrary, optional, where_known
+from gpuhal.sdk.nvml_like.library import U32, NvmlLikeLibrary, optional
 from gpuhal.sdk.nvml_like.settings import THRESHOLDS
 from gpuhal.sdk.nvml_like.topology import NvmlLikeTopology
 from gpuhal.sdk.rows import KIB, MEGA, PERCENT, Field, Row
@@ -83,8 +83,8 @@ class NvmlLikeChip(NvmlLikeDevice):
 
     def threshold_rows(self, *, constant: bool) -> Iterator[Row]:
         for name, kind in THRESHOLDS.items():
-            symbol = "nvmlDeviceGetTemperatureThreshold"
-            yield self.row(name, lambda degrees: degrees or None, symbol, kind, constant=constant)
+            call = self.bind_where_known("nvmlDeviceGetTemperatureThreshold", kind, U32)
+            yield Row(call, {name: lambda degrees: degrees or None}, constant=constant)
 
     def power_limit_rows(self, to_watts: Callable[[int], float]) -> Iterator[Row]:
         """The limits that are fixed."""
@@ -105,7 +105,7 @@ class NvmlLikeChip(NvmlLikeDevice):
         yield self.memory_row()
         yield row("temperature_celsius", 1, "nvmlDeviceGetTemperature", 0)
         yield row("fan_speed_ratio", PERCENT, "nvmlDeviceGetFanSpeed")
-        first_fan = partial(where_known, self.number, "nvmlDeviceGetFanSpeed_v2", 0)
+        first_fan = self.bind_where_known("nvmlDeviceGetFanSpeed_v2", 0, U32)
         yield Row(first_fan, {"fan_speed_ratio": PERCENT})
         yield self.engine_row("encoder", "nvmlDeviceGetEncoderUtilization")
         yield self.engine_row("decoder", "nvmlDeviceGetDecoderUtilization")

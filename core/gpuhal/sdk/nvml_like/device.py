@@ -47,6 +47,11 @@ class NvmlLikeDevice(BaseDevice):
     def bind(self, symbols: Symbols, *arguments: Any) -> CCall:
         return self.library.bind(symbols, self.handle, *arguments)
 
+    def bind_where_known(self, symbols: Symbols, *arguments: Any) -> CCall:
+        """`bind`, for a call that `where_known` describes."""
+        unknown = {Status.INVALID_ARGUMENT}
+        return self.library.bind(symbols, self.handle, *arguments, unsupported=unknown)
+
     def call(self, symbols: Symbols, *arguments: Any) -> Any:
         return self.library.call(symbols, self.handle, *arguments)
 
