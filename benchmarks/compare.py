@@ -224,7 +224,7 @@ def command(host, handle, folder):
     def launcher(*words):
         program = shutil.which(words[0], path=f"{COMMANDS}{os.pathsep}{os.environ['PATH']}")
         quiet = {"stdout": subprocess.DEVNULL, "stdin": subprocess.DEVNULL, "check": True}
-        return program and looped(lambda: subprocess.run([program, *words[1:]], **quiet))
+        return program and looped(lambda: subprocess.run([program, *words[1:]], env=BARE, **quiet))
 
     lines = ("nvitop -1", "gpuhal list", "gpuhal list --in-process", "nvidia-smi")
     contenders = {line: run for line in lines if (run := launcher(*line.split()))}
@@ -251,12 +251,13 @@ def scale(folder):
         "import gpuhal; host = gpuhal.open('mock:dgx-h100'); host.snapshot().to_json();"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
-    kibibytes = int(subprocess.check_output([COMMANDS / "python", "-c", code]))
+    kibibytes = int(subprocess.check_output([COMMANDS / "python", "-c", code], env=BARE))
     print(f"\nPeak resident memory with 8 simulated devices: {kibibytes * 1024 / 1e6:.1f} MB")
 
 
 ON_A_DEVICE = {part.__name__: part for part in (sample, contention, snapshot, command)}
 COMMANDS = Path(os.environ.get("FRESH_ENVIRONMENT", sys.prefix), "bin")
+BARE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
 def with_stand_in():

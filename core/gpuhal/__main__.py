@@ -1,3 +1,3 @@
-from gpuhal.cli import main
+from gpuhal.cli._main import program
 
-raise SystemExit(main())
+raise SystemExit(program())

@@ -151,8 +151,8 @@ class PinnedBuffer(DeviceBuffer, Protocol):
     """Page-locked host memory."""
 
     @property
-    def device_address(self) -> int:
-        """Where the device sees a buffer that was allocated as `mapped`."""
+    def device_address(self) -> int | None:
+        """Where the device sees the buffer; None unless it was allocated as `mapped`."""
 
     def view(self) -> memoryview:
         """The bytes, writable. The memory stays valid for as long as any view lives."""

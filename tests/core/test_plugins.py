@@ -1,5 +1,6 @@
 """Discovery: each plugin ends in one state, and none takes another down."""
 
+import shutil
 import subprocess
 import sys
 
@@ -137,3 +138,24 @@ def test_importing_gpuhal_loads_no_vendor_module_pytest_or_table_library():
     assert "gpuhal" in loaded
     heavy = {"pynvml", "gpuhal_nvml", "gpuhal_ixml", "gpuhal_mock", "pytest", "wcwidth"}
     assert not loaded & heavy
+
+
+def test_reading_entry_points_directly_agrees_with_importlib(install_plugin, tmp_path):
+    install_plugin("acme", plugin())
+    metadata = tmp_path / "site/gpuhal_test_acme-1.0.dist-info/entry_points.txt"
+    metadata.write_text("[other]\nx = y\n\n[gpuhal]\n# note = no\nacme=a.b:c\n two = d\n")
+    shutil.copytree(tmp_path / "site", tmp_path / "shadowed")
+    shutil.make_archive(tmp_path / "zipped", "zip", tmp_path / "site")
+    code = (
+        "import sys; from gpuhal.host.entry_points import entry_points\n"
+        "sys.modules.pop('importlib.metadata', None)\n"
+        "sys.path = [it for it in sys.path if 'site' not in it] + sys.argv[1:]\n"
+        "direct, slow = entry_points(), 'importlib.metadata' in sys.modules\n"
+        "import importlib.metadata\n"
+        "print(direct == entry_points(), slow, *(it.target for it in direct), direct[0].package)"
+    )
+    for places, slow in ((["site", "shadowed"], False), (["zipped.zip"], True)):
+        said = subprocess.check_output(
+            [sys.executable, "-c", code, *places], cwd=tmp_path, text=True
+        )
+        assert said == f"True {slow} a.b:c d gpuhal_test_acme 1.0\n"

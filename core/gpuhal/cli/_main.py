@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -153,3 +154,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         _drop_unwritable_output()
+
+
+def program() -> int:
+    """`main`, for a process that does nothing else."""
+    # What is imported lives to the end. Unless frozen, collections walk it, which makes a forked
+    # worker copy its pages, and exit takes it all apart.
+    gc.freeze()
+    try:
+        return main()
+    finally:
+        gc.freeze()

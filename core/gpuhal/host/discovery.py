@@ -6,9 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuhal.host.entry_points import entry_points
 from gpuhal.model.errors import InputError, unknown_name
-
-GROUP = "gpuhal"
 
 
 class PluginSpec(NamedTuple):
@@ -24,13 +23,9 @@ class PluginSpec(NamedTuple):
 
 def installed() -> dict[str, dict[str, str]]:
     """For each plugin name, its `module[:attribute]` targets and the package of each."""
-    from importlib.metadata import entry_points
-
     found: dict[str, dict[str, str]] = {}
-    for entry in entry_points(group=GROUP):
-        metadata = entry.dist.metadata if entry.dist else None
-        package = f"{metadata['Name']} {metadata['Version']}" if metadata else ""
-        found.setdefault(entry.name, {}).setdefault(entry.value, package)
+    for name, target, package in entry_points():
+        found.setdefault(name, {}).setdefault(target, package)
     return found
 
 

@@ -29,6 +29,11 @@ class Started(NamedTuple):
     settings: tuple[SettingSpec, ...] = ()
     bad_input: bool = False
 
+    @property
+    def running(self) -> bool:
+        states = PluginState.READY, PluginState.NO_DEVICES
+        return self.status is not None and self.status.state in states
+
 
 class Loaded(NamedTuple):
     started: Started

@@ -29,18 +29,12 @@ from gpuhal.model.settings import SETTINGS
 
 DEFAULT_TIMEOUT_SECONDS = 60  # without persistence mode, a healthy start can take half a minute
 
-_RUNNING = (PluginState.READY, PluginState.NO_DEVICES)
-
 
 class _Opened(NamedTuple):
     spec: PluginSpec
     channel: Channel
     started: Started
     infos: Sequence[DeviceInfo]
-
-    @property
-    def running(self) -> bool:
-        return self.started.status is not None and self.started.status.state in _RUNNING
 
 
 def open(
@@ -90,13 +84,10 @@ def open_host(
             starts.append((spec, _channel(spec, timeout, fork), deadline))
             on_failure.callback(starts[-1][1].close)
         opened = side_by_side(_start, starts) if timeout else [_start(each) for each in starts]
-        for each in opened:
-            if not each.running:
-                each.channel.close()
-                if strict and each.spec.named and (status := each.started.status):
-                    raise (
-                        InputError(status.detail) if each.started.bad_input else PluginError(status)
-                    )
+        for spec, _, started, _ in opened:
+            if strict and spec.named and started.status and not started.running:
+                status = started.status
+                raise InputError(status.detail) if started.bad_input else PluginError(status)
         host = _assemble(opened, timeout, writable, overrides)
         on_failure.pop_all()
     return host
@@ -117,6 +108,8 @@ def _start(job: tuple[PluginSpec, Channel, float]) -> _Opened:
             spec, channel, Started(status_of(spec, PluginState.FAILED, spec.problem)), ()
         )
     started = channel.start(deadline)
+    if not started.running:
+        channel.close()
     requests = [
         Request(Ref(f"{spec.name}#{n}", n), "identify") for n in range(started.device_count)
     ]
@@ -129,7 +122,7 @@ def _start(job: tuple[PluginSpec, Channel, float]) -> _Opened:
 def _assemble(
     opened: Sequence[_Opened], timeout: float | None, writable: bool, overrides: HealthOverrides
 ) -> Host:
-    running = [each for each in opened if each.running]
+    running = [each for each in opened if each.started.running]
     own_metrics = {spec.name: spec for each in running for spec in each.started.metrics}
     own_settings = {spec.name: spec for each in running for spec in each.started.settings}
     catalogue = FrozenDict({**METRICS, **own_metrics, **METRICS})

@@ -46,7 +46,7 @@ class GuardedSampler:
         self._prepare = prepare
         self._names = names
         self._catalogue = catalogue
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._inner: Any = None
         self._read: Callable[[], Sample] | None = None
         self._closed = False
@@ -54,13 +54,18 @@ class GuardedSampler:
     def read(self) -> Sample:
         if self._gate.shut:
             self._gate.refuse()
-        with self._lock:
-            if self._closed:
-                refuse_closed_sampler()
-            try:
+        try:
+            self._lock.acquire()  # `with` would cost a sixth of all that gpuhal adds to a read
+            if not self._closed:
                 return (self._read or self._prepared())()
-            except (Exception, SystemExit) as error:
-                return nothing_read(self._names, error)
+        except Exception as error:
+            return nothing_read(self._names, error)
+        finally:
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:  # Ctrl-C came while waiting; an RLock knows that it is not ours
+                pass
+        refuse_closed_sampler()
 
     def close(self) -> None:
         if not self._gate.forked:

@@ -79,7 +79,7 @@ class Session:
                 assert ref is not None
                 values = [self._device(it) if isinstance(it, Ref) else it for it in arguments]
                 return checked(operation, self._member(ref, operation)(*values))
-            except (Exception, SystemExit) as cause:
+            except Exception as cause:
                 error = as_gpuhal_error(cause)
                 error.device = ref.id if ref else error.device
                 raise error from error.__cause__

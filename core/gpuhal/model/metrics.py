@@ -11,7 +11,7 @@ from gpuhal.model.frozen import FrozenDict
 
 _COUNTER_LIMIT = 2**62  # below the placeholders that drivers put near 2**63
 
-# The plausible range of each unit. A name ends in its unit; longer suffixes come first.
+# The plausible range of each unit. A name ends in its unit.
 _RANGES: dict[str, tuple[float, float]] = {
     "bytes_per_second": (0, 1e15),
     "bytes": (0, _COUNTER_LIMIT),
@@ -45,9 +45,10 @@ class MetricSpec:
 
     @unit.default
     def _unit_from_name(self) -> str:
-        for unit in _RANGES:
-            if self.name.endswith(f"_{unit}"):
-                return unit
+        per_second = self.name.endswith("_bytes_per_second")
+        unit = "bytes_per_second" if per_second else self.name.rpartition("_")[2]
+        if unit in _RANGES:
+            return unit
         units = ", ".join(f"_{unit}" for unit in _RANGES)
         raise ValueError(f"the metric name {self.name!r} must end in its unit: {units}")
 

@@ -83,28 +83,26 @@ static PyObject *plain_value(const struct value *value)
     return PyFloat_FromDouble(scaled);
 }
 
-static PyObject *plain_values(const struct value *values, Py_ssize_t count, PyObject *names)
-{
-    PyObject *found = PyDict_New();
-    for (Py_ssize_t i = 0; found && i < count; i++) {
-        PyObject *number = *values[i].status ? NULL : plain_value(&values[i]);
-        if (number) {
-            PyObject *name = PyTuple_GetItem(names, i);
-            if (!name || PyDict_SetItem(found, name, number) < 0)
-                Py_CLEAR(found);
-            Py_DECREF(number);
-        } else if (PyErr_Occurred()) {
-            Py_CLEAR(found);
-        }
-    }
-    return found;
-}
-
 enum argument {
-    CALLS, VALUES, NAMES, WANTED, FINISH,
+    CALLS, VALUES, NAMES, BLANK, WANTED, FINISH,
     SAMPLE_TYPE, TIME_SLOT, VALUES_SLOT, MISSING_SLOT, NOTHING_MISSING,
     KEEP_ALIVE, ARGUMENTS
 };
+
+static PyObject *plain_values(PyObject *const *given, const struct value *values, Py_ssize_t count)
+{
+    /* Copying a dict that has the names is quicker than growing one. */
+    PyObject *found = PyDict_Copy(given[BLANK]);
+    for (Py_ssize_t i = 0; found && i < count; i++) {
+        PyObject *name = PyTuple_GetItem(given[NAMES], i);
+        PyObject *number = name && !*values[i].status ? plain_value(&values[i]) : NULL;
+        if (number ? PyDict_SetItem(found, name, number) < 0
+                   : PyErr_Occurred() || PyDict_DelItem(found, name) < 0)
+            Py_CLEAR(found);
+        Py_XDECREF(number);
+    }
+    return found;
+}
 
 /* Sample(time.time(), found), without the cost of a Python frame. */
 static PyObject *whole_sample(PyObject *const *given, PyObject *found)
@@ -142,7 +140,7 @@ static PyObject *run(PyObject *module, PyObject *const *given, Py_ssize_t count)
     Py_END_ALLOW_THREADS
 
     count = values_size / (Py_ssize_t)sizeof(struct value);
-    PyObject *found = plain_values((const struct value *)values, count, given[NAMES]);
+    PyObject *found = plain_values(given, (const struct value *)values, count);
     if (!found)
         return NULL;
     PyObject *sample = PyDict_Size(found) == wanted

@@ -130,5 +130,5 @@ def _native_runner(native: Any, jobs: Sequence[Job], wanted: int, finish: Finish
                 _VALUE.pack(status, *cell, value.multiplier, value.divisor, *_range(value))
             )
             names.append(value.name)
-    plan = b"".join(calls), b"".join(values), tuple(names), wanted, finish
+    plan = b"".join(calls), b"".join(values), tuple(names), dict.fromkeys(names), wanted, finish
     return functools.partial(native.run, *plan, *_HOW_TO_MAKE_A_SAMPLE, keep_alive)

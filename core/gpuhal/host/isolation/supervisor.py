@@ -7,7 +7,6 @@ import time
 
 from gpuhal.host.isolation.process import Death, Launch, Worker
 from gpuhal.host.loading import Started
-from gpuhal.model.enums import PluginState
 from gpuhal.model.errors import Closed, DeviceTimeout, DriverError, GpuHalError
 
 _STEADY_SECONDS = 10  # a worker that lived this long clears the back-off
@@ -132,9 +131,9 @@ class Supervisor:
         worker = self._worker
         try:
             # A start that outlasts one call goes on, and later calls do not wait for it again.
-            status = self.await_start(worker, min(deadline, worker.born + self._timeout)).status
-            if status and status.state not in (PluginState.READY, PluginState.NO_DEVICES):
-                raise DriverError(f"the plugin did not start again: {status.detail}")
+            started = self.await_start(worker, min(deadline, worker.born + self._timeout))
+            if started.status and not started.running:
+                raise DriverError(f"the plugin did not start again: {started.status.detail}")
             if self._closed:
                 raise Closed("this host is closed")
         except GpuHalError as error:
