@@ -55,7 +55,7 @@ def settings_of(driver):
 
 
 def check_profile(profile, mode):
-    thorough = profile in ("mixed", "a100-mig")  # the others add no code to these
+    thorough = profile in ("mixed", "laptop")  # the others would run the same code
     options = {"active": thorough, "allow_writes": thorough}
     return conformance.run(f"mock:{profile}", isolated=mode == "isolated", timeout=60, **options)
 

@@ -41,6 +41,19 @@ def test_a_device_that_keeps_crashing_is_given_up_and_cannot_pass():
     assert verdicts(report, "RUN-003")[:2] == ["not_run", "passed"]
 
 
+def test_a_crash_in_listing_partitions_costs_only_that_chips_partitions():
+    report = conformance.run("acme:crashes_on_partitions", only=["TMP-001"])
+    assert [(it.rule, it.device) for it in report.failures] == [
+        ("PAR-001", "crashes_on_partitions/0")
+    ]
+    assert verdicts(report, "TMP-001") == ["passed", "passed", "unsupported", "unsupported"]
+
+
+def test_a_crashing_device_with_a_new_id_at_each_start_does_not_keep_the_run_going():
+    report = conformance.run("acme:crashes_under_any_name", only=["API-004", "TMP-001"])
+    assert [failure.seen for failure in report.failures][1:] == ["it is gone"]
+
+
 def test_a_crash_at_start_is_a_failed_run():
     report = conformance.run("acme:crashes_on_open")
     assert [failure.rule for failure in report.failures] == ["PLG-002"]

@@ -462,6 +462,17 @@ def crashes_on_details(card):
 
 
 @variant
+def crashes_on_partitions(card):
+    card.partitions = lambda: ctypes.string_at(0)
+
+
+@variant
+def crashes_under_any_name(card):
+    random_uuid(card)
+    crashes_on_details(card)
+
+
+@variant
 def crashes_on_open(card):
     ctypes.string_at(0)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from gpuhal.conformance.options import Options
@@ -13,16 +13,8 @@ from gpuhal.host.host import Host
 from gpuhal.host.loading import load
 from gpuhal.host.opening import open_host
 from gpuhal.model.enums import PluginState
-from gpuhal.model.errors import GpuHalError
 from gpuhal.model.settings import SettingValue
 from gpuhal.protocols import Device
-
-
-def with_partitions(host: Host) -> Iterator[Device]:
-    for device in host.devices:
-        yield device
-        with contextlib.suppress(GpuHalError):  # the rules on partitions report it
-            yield from device.partitions()
 
 
 class Bench:
@@ -31,6 +23,7 @@ class Bench:
     def __init__(self, options: Options, tell: Callable[..., None]) -> None:
         self.options = options
         self.tell = tell
+        self.parents: dict[str, str | None] = {}
         self._hosts: dict[str, Host] = {}
         self._devices: dict[str, Device] = {}
         self._bare: list[Any] | None = None
@@ -59,10 +52,10 @@ class Bench:
         return self._shared("writable")
 
     def device(self, device_id: str) -> Device:
-        if device_id not in self._devices:
+        if not self._devices:
             self._devices = {device.info.id: device for device in self.host.devices}
-        if device_id not in self._devices:
-            self._devices = {device.info.id: device for device in with_partitions(self.host)}
+        if device_id not in self._devices and (parent := self.parents.get(device_id)):
+            self._devices |= {it.info.id: it for it in self.device(parent).partitions()}
         if device_id not in self._devices:
             cause = "its identity changes from one opening to the next, or it has left the bus"
             raise Failure("the device to be listed again", "it is gone", cause)

@@ -10,16 +10,18 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, get_args
 
-from gpuhal.conformance.bench import Bench, with_partitions
-from gpuhal.conformance.plan import STARTING, Task, Undo, tasks_for
+from gpuhal.conformance.bench import Bench
+from gpuhal.conformance.plan import LISTING_PARTITIONS, STARTING, Task, Undo, tasks_for
 from gpuhal.conformance.rule import Stage
 from gpuhal.conformance.rules import RULES
 from gpuhal.host.loading import load
 from gpuhal.model.enums import PluginState
+from gpuhal.model.errors import GpuHalError
+from gpuhal.model.records import DeviceInfo
 
 
 class _Orphaned(BaseException):
@@ -43,11 +45,12 @@ def main(descriptor: int, lifeline: int) -> None:
         raise _Orphaned
 
     signal.signal(signal.SIGTERM, unwind)  # a service manager signals every process at once
-    options, job, argument = connection.recv()
+    options, job, arguments = connection.recv()
     threading.Thread(target=_end_with, args=(lifeline, options.timeout), daemon=True).start()
     bench = Bench(options, tell)
     with contextlib.suppress(_Orphaned):
-        (_check if job == "check" else _restore)(bench, argument)
+        work: Callable[..., None] = _check if job == "check" else _restore
+        work(bench, *arguments)
         tell("finished")
         bench.close()
     os._exit(0)  # a plugin's leaked threads must not hold the run up
@@ -59,14 +62,17 @@ def _end_with(lifeline: int, grace_seconds: float) -> None:
     os._exit(1)
 
 
-def _check(bench: Bench, settled: Collection[Task]) -> None:
+def _check(bench: Bench, settled: Collection[Task], devices: Sequence[DeviceInfo]) -> None:
+    """A later child is told what is `settled`, and which `devices` the first one found."""
     options = bench.options
     early = [it for it in tasks_for(options, ()) if RULES[it.rule].stage == "start"]
     _side_by_side(bench, [task for task in early if task not in settled and task != STARTING])
     bench.tell("at", STARTING)
     _refuse_bad_arguments(bench)
-    devices = tuple(device.info for device in with_partitions(bench.host))
-    bench.tell("inventory", bench.host.plugins, devices)
+    if not devices:
+        devices = tuple(_inventory(bench, settled))
+        bench.tell("inventory", bench.host.plugins, devices)
+    bench.parents = {device.id: device.parent_id for device in devices}
     _side_by_side(bench, [] if STARTING in settled else [STARTING])
     left = [task for task in tasks_for(options, devices) if task not in settled]
     for stage in get_args(Stage)[1:] if devices else ():
@@ -74,6 +80,15 @@ def _check(bench: Bench, settled: Collection[Task]) -> None:
         by_rule = [list(same) for _, same in itertools.groupby(tasks, lambda task: task.rule)]
         for batch in [tasks] if stage == "read" else by_rule:
             _side_by_side(bench, batch)
+
+
+def _inventory(bench: Bench, settled: Collection[Task]) -> Iterator[DeviceInfo]:
+    for chip in bench.host.devices:
+        yield chip.info
+        if (listing := Task(LISTING_PARTITIONS, chip.info.id)) not in settled:
+            bench.tell("at", listing)
+            with contextlib.suppress(GpuHalError):  # the rules report it
+                yield from [partition.info for partition in chip.partitions()]
 
 
 def _refuse_bad_arguments(bench: Bench) -> None:
@@ -106,9 +121,8 @@ def _side_by_side(bench: Bench, tasks: Iterable[Task]) -> None:
                 heapq.heappush(due, (time.monotonic() + seconds, order, task, steps))
 
 
-def _restore(bench: Bench, changes: Sequence[Undo]) -> None:
-    for change in changes:
-        bench.tell("waiting", 0)
-        with contextlib.suppress(Exception):  # the supervisor reports what is left
-            bench.put_back(*change)
-            bench.tell("restored", change)
+def _restore(bench: Bench, change: Undo) -> None:
+    bench.tell("waiting", 0)
+    with contextlib.suppress(Exception):  # the supervisor reports what is left
+        bench.put_back(*change)
+        bench.tell("restored", change)

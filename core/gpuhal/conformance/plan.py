@@ -24,6 +24,7 @@ class Undo(NamedTuple):
 
 
 STARTING = Task("PLG-002", None)  # part of every run, since nothing can be judged without it
+LISTING_PARTITIONS = "PAR-001"  # takes the blame if that hangs or crashes
 
 
 def all_tasks(options: Options, devices: Sequence[DeviceInfo]) -> list[Task]:

@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Pipe
 from typing import IO, Any
 
@@ -17,6 +18,7 @@ from gpuhal.conformance.options import Options
 
 _START_SECONDS = 60  # for Python itself; no plugin runs yet
 _EXIT_SECONDS = 3
+_GLANCE_SECONDS = 0.1
 
 # Not multiprocessing's processes, which would import the caller's __main__ again.
 _BOOTSTRAP = (
@@ -51,9 +53,9 @@ def describe_exit(status: int) -> str:
 class Child:
     """It has a session of its own, so that Ctrl-C reaches only the supervisor."""
 
-    def __init__(self, options: Options, job: str, argument: object) -> None:
+    def __init__(self, options: Options, job: str, arguments: tuple[object, ...]) -> None:
         self.hung = False
-        self._job = options, job, argument
+        self._job = options, job, arguments
         # An isolated host times a call out by itself, and says more about it.
         self._patience = options.timeout + (2 if options.isolated else 0)
         self._connection, theirs = Pipe()
@@ -73,16 +75,23 @@ class Child:
             theirs.close()
             os.close(their_lifeline)
 
-    def messages(self) -> Iterator[Any]:
-        """Its messages, until it has finished, died or been silent for too long."""
-        allowed = max(self._patience, _START_SECONDS)
+    def messages(self, interrupted: Callable[[], bool] = lambda: False) -> Iterator[Any]:
+        """Its messages, until it has died or been silent for too long, or until `interrupted`."""
+        deadline = time.monotonic() + max(self._patience, _START_SECONDS)
         with contextlib.suppress(EOFError, OSError):
             self._connection.send(self._job)
-            while self._connection.poll(allowed):
-                message = self._connection.recv()
-                allowed = self._patience + (message[1] if message[0] == "waiting" else 0)
-                yield message
-            self.hung = self._process.poll() is None
+            while not interrupted():
+                late = time.monotonic() > deadline
+                if self._connection.poll(_GLANCE_SECONDS):
+                    message = self._connection.recv()
+                    yield message
+                    announced = message[1] if message[0] == "waiting" else 0
+                    deadline = time.monotonic() + self._patience + announced
+                elif self._process.poll() is not None:  # its own child may hold the pipe open
+                    return
+                elif late:
+                    self.hung = True
+                    return
 
     def let_exit(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):

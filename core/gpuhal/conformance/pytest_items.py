@@ -26,12 +26,15 @@ class SuiteCollector(pytest.Collector):
         plugins, options = self._arguments
         try:
             self._options = checked_options(*plugins, **options)
-            devices = run_with(evolve(self._options, rules=())).devices
+            survey = run_with(evolve(self._options, rules=()))
         except (TypeError, ValueError) as error:
             raise self.CollectError(f"{self.name}: {error}") from None
         if self._options.allow_writes and hasattr(self.config, "workerinput"):
             raise self.CollectError("workers would undo each other's settings: run without -n")
-        for task in all_tasks(self._options, devices):
+        for task in dict.fromkeys(
+            all_tasks(self._options, survey.devices)
+            + [Task(failure.rule, failure.device) for failure in survey.failures]
+        ):
             name = task.rule if task.device is None else f"{task.rule}[{printable(task.device)}]"
             yield RuleItem.from_parent(self, name=name, suite=self, task=task)
         yield RuleItem.from_parent(self, name="run", suite=self, task=None)

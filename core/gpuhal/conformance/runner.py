@@ -61,7 +61,8 @@ def run_with(options: Options, progress: Callable[[int, int], object] | None = N
     found = Supervisor(options, progress)
     found.run()
     results = []
-    for task in all_tasks(options, found.devices):
+    # A crash is reported even under a rule that was not chosen.
+    for task in dict.fromkeys([*all_tasks(options, found.devices), *found.results]):
         why = options.why_not(RULES[task.rule].stage) or "the plugin gave no device to check"
         results.append(found.results.get(task) or Result(*task, Verdict.NOT_RUN, why))
     problems = [*found.problems, *([] if found.devices else ["no device was found"])]
@@ -72,9 +73,9 @@ def run_with(options: Options, progress: Callable[[int, int], object] | None = N
         hostname=platform.node(),
         versions={
             "gpuhal": VERSION,
-            "plugin API": ".".join(map(str, API_VERSION)),
+            "Plugin API": ".".join(map(str, API_VERSION)),
             "Python": platform.python_version(),
-            "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+            "System": f"{platform.system()} {platform.release()} {platform.machine()}",
         },
         options=options.summary(),
         plugins=found.plugins,

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from gpuhal.conformance.interruption import Interruption
+from gpuhal.conformance.formats.summary import printable
+from gpuhal.conformance.interruption import deferred_signals
 from gpuhal.conformance.options import Options
 from gpuhal.conformance.plan import STARTING, Task, Undo, tasks_for
 from gpuhal.conformance.process import Child, kill_group
@@ -40,24 +41,21 @@ class Supervisor:
         self._loads: set[int] = set()
 
     def run(self) -> None:
-        with Interruption() as interruption:
-            try:
-                while not self._finished:
-                    self._run_child(interruption)
-            except BaseException:
-                for problem in self.problems:  # no report will carry them
-                    print(f"gpuhal: {problem!a}", file=sys.stderr)
-                raise
+        with deferred_signals() as interrupted:
+            while not self._finished and not interrupted():
+                self._run_child(interrupted)
+            for problem in self.problems if interrupted() else ():  # no report will carry them
+                print(f"gpuhal: {printable(problem)}", file=sys.stderr, flush=True)
 
-    def _run_child(self, interruption: Interruption) -> None:
+    def _run_child(self, interrupted: Callable[[], bool]) -> None:
         self._at = None
-        child = Child(self._options, "check", set(self.results))
+        child = Child(self._options, "check", (set(self.results), self.devices))
         try:
-            with interruption.allowed():
-                for message in child.messages():
-                    self._take(*message)
-                    if self._finished:
-                        return child.let_exit()
+            for message in child.messages(interrupted):
+                self._take(*message)
+                if self._finished:
+                    return child.let_exit()
+            if not interrupted():
                 self._blame(child)
         finally:
             for message in child.stop():
@@ -71,7 +69,7 @@ class Supervisor:
             self._at = values[0]
         elif kind == "result":
             self._record(values[0])
-        elif kind == "inventory" and not self._tasks:
+        elif kind == "inventory":
             self.plugins, self.devices = values
             self._tasks = tasks_for(self._options, self.devices)
         elif kind == "bad_input":
@@ -122,7 +120,7 @@ class Supervisor:
         # One child each, so that a setting that hangs does not keep the others changed.
         for change in self._changes[::-1] * _RESTORE_TRIES:
             if change in self._changes:
-                child = Child(self._options, "restore", [change])
+                child = Child(self._options, "restore", (change,))
                 try:
                     for message in child.messages():
                         self._note_change(*message)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpuhal.conformance.report import Report, Result, Verdict
-
-SIMULATED = "Simulated devices: this report says nothing about real hardware."
 
 _WORST_FIRST = (
     Verdict.FAILED,
@@ -21,6 +19,13 @@ _WORST_FIRST = (
 def printable(text: object) -> str:
     """The text with control characters spelt out, so that it steers no terminal or parser."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+
+
+def caveats(report: Report) -> Iterator[str]:
+    if report.simulated:
+        yield "Simulated devices: this report says nothing about real hardware."
+    if "only" in report.options:
+        yield "A partial run: only some of the rules were chosen."
 
 
 def subject(report: Report, device_id: str | None) -> str:

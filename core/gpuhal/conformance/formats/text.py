@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gpuhal.conformance.formats.summary import (
-    SIMULATED,
     by_rule,
+    caveats,
     describe_failure,
     overall,
     printable,
@@ -26,7 +26,7 @@ def render(report: Report, verbose: bool) -> str:
             parts += _failures(report, [it for it in results if it.verdict == verdict], verbose)
     parts.append(_lines(f"problem: {problem}" for problem in report.problems))
     outcome = f"{'PASSED' if report.passed else 'FAILED'} in {report.seconds:.1f} s"
-    parts.append(_lines([f"{outcome}: {tally(report.results)}", *[SIMULATED] * report.simulated]))
+    parts.append(_lines([f"{outcome}: {tally(report.results)}", *caveats(report)]))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

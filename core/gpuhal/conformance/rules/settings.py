@@ -143,7 +143,7 @@ def _each_setting(device: Device, bench: Bench, exercise: Callable[[Settings, st
     notes += [f"could not vary {listed(skipped, 20)}"] if skipped else []
     if not done:
         raise (NotRun if forbidden else NotSupported)("; ".join(notes) or "there are no settings")
-    return "; ".join([f"{len(done)} settings", *notes])
+    return "; ".join([f"settings varied: {len(done)}", *notes])
 
 
 @rule(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuhal.conformance.bench import Bench
 from gpuhal.conformance.readings import listed, optional, read, read_one, toward
-from gpuhal.conformance.rule import expect, rule
+from gpuhal.conformance.rule import Steps, expect, rule
 from gpuhal.model.enums import Capability, LinkPath
 from gpuhal.model.errors import NotSupported
 from gpuhal.model.records import Link
@@ -98,10 +98,12 @@ def affinity_is_plausible(device: Device, bench: Bench) -> None:
     cause="the backend's links() differs from topology.link(), or lists the pairs out of order",
     scope="plugin",
 )
-def snapshot_links_agree(bench: Bench) -> None:
+def snapshot_links_agree(bench: Bench) -> Steps:
     if len(bench.host.devices) < 2:
         raise NotSupported("there is only one chip")
-    for link in bench.host.snapshot([]).links:
+    for number, link in enumerate(bench.host.snapshot([]).links):
+        if number % len(bench.host.devices) == 0:
+            yield 0  # a large machine has many pairs, and must not seem to hang
         alone = bench.host.link(bench.device(link.a), bench.device(link.b))
         if (link.path, link.direct_links) == (LinkPath.UNKNOWN, None):
             pair = bench.device(link.a).topology.link, bench.device(link.b)
