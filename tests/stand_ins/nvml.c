@@ -106,6 +106,11 @@ static int read_field(struct chip *chip, nvmlFieldValue_t *field, int64_t *value
     }
     field->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
     switch (field->fieldId) {
+    case NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION: { /* one counter: a wrong value is so by either call */
+        struct fault *faults = symbol_named("nvmlDeviceGetTotalEnergyConsumption")->faults;
+        *value = bend(&(struct call){&faults[chip - machine->chips], 0}, energy_mj(chip));
+        return OK;
+    }
     case NVML_FI_DEV_PERF_POLICY_POWER ... NVML_FI_DEV_PERF_POLICY_TOTAL_BASE_CLOCKS:
         *value = THROTTLED_NS(field->fieldId - NVML_FI_DEV_PERF_POLICY_POWER);
         return OK;

@@ -55,13 +55,20 @@ static int64_t clock_ns(clockid_t which)
 
 static int64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
 
+static struct symbol *symbol_named(const char *name)
+{
+    struct symbol *symbol = machine->symbols;
+    while (strcmp(symbol->name, name))
+        symbol++;
+    return symbol;
+}
+
 static int enter(struct call *call, struct symbol **symbol, const char *name, int target)
 {
     if (!machine)
         return NO_DRIVER;
-    for (int n = 0; !*symbol; n++)
-        if (!strcmp(machine->symbols[n].name, name))
-            *symbol = &machine->symbols[n];
+    if (!*symbol)
+        *symbol = symbol_named(name);
     (*symbol)->calls[target]++;
     *call = (struct call){&(*symbol)->faults[target], 0};
     volatile struct fault *fault = call->fault;

@@ -439,7 +439,8 @@ def test_row_24_a_counter_that_steps_back_gives_no_rate_and_then_a_new_baseline(
         assert sampler.read().missing[rate].detail == "the counter restarted"
         time.sleep(0.1)
         assert sampler.read()[rate] == pytest.approx(MIB / 2, rel=0.5)
-        driver.force("nvmlDeviceGetTotalEnergyConsumption", 1500)
+        driver.mend()
+        driver.force("nvmlDeviceGetTotalEnergyConsumption", 1500)  # as after a reload
         assert host.device(0).metrics.read(["energy_joules"])["energy_joules"] == 1.5
 
 

@@ -84,6 +84,8 @@ def _heat(chip: NvmlLikeChip) -> Iterator[Row]:
 def _power(chip: NvmlLikeChip) -> Iterator[Row]:
     yield chip.row("power_watts", MILLI, "nvmlDeviceGetPowerUsage")
     yield fields.field_row(chip, "power_instant_watts", MILLI, fields.INSTANT_POWER)
+    # The counter is most of a snapshot's time, and comes a tenth sooner as a field.
+    yield fields.field_row(chip, "energy_joules", MILLI, fields.ENERGY)
     yield Row(chip.bind("nvmlDeviceGetTotalEnergyConsumption", U64), {"energy_joules": MILLI})
     yield chip.row("power_limit_watts", MILLI, "nvmlDeviceGetEnforcedPowerLimit")
     yield chip.row("power_limit_watts", MILLI, "nvmlDeviceGetPowerManagementLimit")
