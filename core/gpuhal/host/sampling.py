@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
-from gpuhal.host.lifetime import Gate
+from gpuhal.host.lifetime import Gate, tell_of_forks
 from gpuhal.model.enums import Reason
 from gpuhal.model.errors import Closed, InvalidReading, as_gpuhal_error
 from gpuhal.model.metrics import METRICS, MetricSpec
 from gpuhal.model.sample import Missing, Sample
+from gpuhal.sdk.runner import Shortcut
 from gpuhal.sdk.sampler import TableSampler
 from gpuhal.sdk.values import plausible
 
@@ -46,26 +48,36 @@ class GuardedSampler:
         self._prepare = prepare
         self._names = names
         self._catalogue = catalogue
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._inner: Any = None
         self._read: Callable[[], Sample] | None = None
+        self._shortcut: Shortcut | None = None
         self._closed = False
+
+    def prepare(self) -> None:
+        """Prepare now, and let `read` go straight to the native runner where it can."""
+        with contextlib.suppress(Exception):  # the first read reports it
+            read = self._prepared()
+            if Shortcut.fits(read):
+                self._shortcut = Shortcut(read, self.read)
+                self.read = self._shortcut.read  # type: ignore[method-assign]
+                tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        self._leave_shortcut(0)
 
     def read(self) -> Sample:
         if self._gate.shut:
             self._gate.refuse()
-        try:
-            self._lock.acquire()  # `with` would cost a sixth of all that gpuhal adds to a read
-            if not self._closed:
+        if self._shortcut is not None:
+            self._leave_shortcut(math.inf)
+        with self._lock:
+            if self._closed:
+                refuse_closed_sampler()
+            try:
                 return (self._read or self._prepared())()
-        except Exception as error:
-            return nothing_read(self._names, error)
-        finally:
-            try:  # noqa: SIM105
-                self._lock.release()
-            except RuntimeError:  # Ctrl-C came while waiting; an RLock knows that it is not ours
-                pass
-        refuse_closed_sampler()
+            except Exception as error:
+                return nothing_read(self._names, error)
 
     def close(self) -> None:
         if not self._gate.forked:
@@ -74,7 +86,9 @@ class GuardedSampler:
     def release(self, timeout_seconds: float) -> bool:
         """Close. False if a read is stuck, whose resources must then be left alone."""
         self._closed = True
-        if not self._lock.acquire(timeout=timeout_seconds):
+        if not (
+            self._leave_shortcut(timeout_seconds) and self._lock.acquire(timeout=timeout_seconds)
+        ):
             return False
         try:
             inner, self._inner, self._read = self._inner, None, None
@@ -90,6 +104,14 @@ class GuardedSampler:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _leave_shortcut(self, timeout_seconds: float) -> bool:
+        shortcut = self._shortcut
+        if shortcut is not None and not shortcut.divert(timeout_seconds):
+            return False
+        self._shortcut = None
+        vars(self).pop("read", None)
+        return True
 
     def _prepared(self) -> Callable[[], Sample]:
         inner = self._inner = self._prepare()

@@ -98,9 +98,11 @@ class Session:
         def prepare() -> Any:
             return self._member(ref, "metrics.sampler")(names)
 
-        with self._gate, self._lock:
+        with self._gate:
             sampler = GuardedSampler(self._gate, prepare, names, self._catalogue)
-            self._samplers.add(sampler)
+            sampler.prepare()
+            with self._lock:
+                self._samplers.add(sampler)
             return sampler
 
     def trouble(self, ref: Ref) -> None:

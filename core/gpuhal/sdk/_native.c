@@ -83,19 +83,26 @@ static PyObject *plain_value(const struct value *value)
     return PyFloat_FromDouble(scaled);
 }
 
-enum argument {
+/* A plan is a tuple of these. */
+enum part {
     CALLS, VALUES, NAMES, BLANK, WANTED, FINISH,
     SAMPLE_TYPE, TIME_SLOT, VALUES_SLOT, MISSING_SLOT, NOTHING_MISSING,
-    KEEP_ALIVE, ARGUMENTS
+    KEEP_ALIVE, FLAGS, DETOUR, PARTS
 };
+#define PART(name) PyTuple_GetItem(plan, name)
 
-static PyObject *plain_values(PyObject *const *given, const struct value *values, Py_ssize_t count)
+/* The bytes of FLAGS. They change only under the GIL. */
+enum flag { BUSY, DIVERTED };
+
+static PyObject *plain_values(PyObject *plan)
 {
+    const struct value *values = (const struct value *)PyBytes_AsString(PART(VALUES));
+    PyObject *names = PART(NAMES);
     /* Copying a dict that has the names is quicker than growing one. */
-    PyObject *found = PyDict_Copy(given[BLANK]);
-    for (Py_ssize_t i = 0; found && i < count; i++) {
-        PyObject *name = PyTuple_GetItem(given[NAMES], i);
-        PyObject *number = name && !*values[i].status ? plain_value(&values[i]) : NULL;
+    PyObject *found = PyDict_Copy(PART(BLANK));
+    for (Py_ssize_t i = 0, count = PyTuple_Size(names); found && i < count; i++) {
+        PyObject *name = PyTuple_GetItem(names, i);
+        PyObject *number = *values[i].status ? NULL : plain_value(&values[i]);
         if (number ? PyDict_SetItem(found, name, number) < 0
                    : PyErr_Occurred() || PyDict_DelItem(found, name) < 0)
             Py_CLEAR(found);
@@ -105,53 +112,72 @@ static PyObject *plain_values(PyObject *const *given, const struct value *values
 }
 
 /* Sample(time.time(), found), without the cost of a Python frame. */
-static PyObject *whole_sample(PyObject *const *given, PyObject *found)
+static PyObject *whole_sample(PyObject *plan, PyObject *found)
 {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     PyObject *time = PyFloat_FromDouble((double)now.tv_sec + (double)now.tv_nsec / 1e9);
-    PyObject *sample = time ? PyType_GenericAlloc((PyTypeObject *)given[SAMPLE_TYPE], 0) : NULL;
-    if (sample && (PyObject_SetAttr(sample, given[TIME_SLOT], time) < 0 ||
-                   PyObject_SetAttr(sample, given[VALUES_SLOT], found) < 0 ||
-                   PyObject_SetAttr(sample, given[MISSING_SLOT], given[NOTHING_MISSING]) < 0))
+    PyObject *sample = time ? PyType_GenericAlloc((PyTypeObject *)PART(SAMPLE_TYPE), 0) : NULL;
+    if (sample && (PyObject_GenericSetAttr(sample, PART(TIME_SLOT), time) < 0 ||
+                   PyObject_GenericSetAttr(sample, PART(VALUES_SLOT), found) < 0 ||
+                   PyObject_GenericSetAttr(sample, PART(MISSING_SLOT), PART(NOTHING_MISSING)) < 0))
         Py_CLEAR(sample);
     Py_XDECREF(time);
     return sample;
 }
 
-static PyObject *run(PyObject *module, PyObject *const *given, Py_ssize_t count)
+static PyObject *read_sample(PyObject *plan)
 {
-    char *calls, *values;
-    Py_ssize_t calls_size, values_size, wanted;
-    (void)module;
-
-    if (count != ARGUMENTS || !PyType_Check(given[SAMPLE_TYPE])) {
-        PyErr_SetString(PyExc_TypeError, "this extension was built for another runner.py");
-        return NULL;
-    }
-    if (PyBytes_AsStringAndSize(given[CALLS], &calls, &calls_size) < 0 ||
-        PyBytes_AsStringAndSize(given[VALUES], &values, &values_size) < 0 ||
-        ((wanted = PyLong_AsSsize_t(given[WANTED])) == -1 && PyErr_Occurred()))
-        return NULL;
+    const struct call *calls = (const struct call *)PyBytes_AsString(PART(CALLS));
+    size_t count = (size_t)PyBytes_Size(PART(CALLS)) / sizeof *calls;
 
     Py_BEGIN_ALLOW_THREADS
-    for (size_t i = 0; i < (size_t)calls_size / sizeof(struct call); i++)
-        make_call((const struct call *)calls + i);
+    for (size_t i = 0; i < count; i++)
+        make_call(&calls[i]);
     Py_END_ALLOW_THREADS
 
-    count = values_size / (Py_ssize_t)sizeof(struct value);
-    PyObject *found = plain_values(given, (const struct value *)values, count);
+    PyObject *found = plain_values(plan);
     if (!found)
         return NULL;
-    PyObject *sample = PyDict_Size(found) == wanted
-                           ? whole_sample(given, found)
-                           : PyObject_CallFunctionObjArgs(given[FINISH], found, NULL);
+    PyObject *sample = PyDict_Size(found) == PyLong_AsSsize_t(PART(WANTED))
+                           ? whole_sample(plan, found)
+                           : PyObject_CallFunctionObjArgs(PART(FINISH), found, NULL);
     Py_DECREF(found);
     return sample;
 }
 
+static PyObject *run(PyObject *plan, PyObject *const *arguments, Py_ssize_t count)
+{
+    (void)arguments;
+    if (count) {
+        PyErr_SetString(PyExc_TypeError, "read() takes no arguments");
+        return NULL;
+    }
+    if (PART(FLAGS) == Py_None)
+        return read_sample(plan);
+
+    char *flags = PyByteArray_AsString(PART(FLAGS));
+    if (flags[BUSY] || flags[DIVERTED])
+        return PyObject_CallNoArgs(PART(DETOUR));
+    flags[BUSY] = 1;
+    PyObject *sample = read_sample(plan);
+    flags[BUSY] = 0;
+    return sample;
+}
+
+static PyObject *runner(PyObject *module, PyObject *plan)
+{
+    static PyMethodDef read = {"read", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL};
+    (void)module;
+    if (!PyTuple_Check(plan) || PyTuple_Size(plan) != PARTS) {
+        PyErr_SetString(PyExc_TypeError, "this extension was built for another runner.py");
+        return NULL;
+    }
+    return PyCFunction_NewEx(&read, plan, NULL);
+}
+
 static PyMethodDef methods[] = {
-    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Run one sample's calls."},
+    {"runner", runner, METH_O, "The function that reads one sample by this plan."},
     {NULL, NULL, 0, NULL},
 };
 

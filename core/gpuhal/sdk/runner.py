@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 from gpuhal.model.sample import NOTHING_MISSING, Sample
@@ -23,7 +24,7 @@ from gpuhal.sdk.values import Value
 Runner = Callable[[], Sample]
 Finish = Callable[[dict[str, float]], Sample]
 
-# These mirror `struct call`, `struct value` and `enum argument` in _native.c.
+# These mirror `struct call`, `struct value` and `enum part` in _native.c.
 _MOST_ARGUMENTS = 6
 _CALL = struct.Struct(f"3Q{_MOST_ARGUMENTS}Q{_MOST_ARGUMENTS}Q")
 _VALUE = struct.Struct("4Qq3d")
@@ -131,4 +132,28 @@ def _native_runner(native: Any, jobs: Sequence[Job], wanted: int, finish: Finish
             )
             names.append(value.name)
     plan = b"".join(calls), b"".join(values), tuple(names), dict.fromkeys(names), wanted, finish
-    return functools.partial(native.run, *plan, *_HOW_TO_MAKE_A_SAMPLE, keep_alive)
+    runner: Runner = native.runner((*plan, *_HOW_TO_MAKE_A_SAMPLE, keep_alive, None, None))
+    return runner
+
+
+class Shortcut:
+    """A native runner that guards itself, since a Python lock is a third of its overhead.
+
+    `read` takes `detour` instead while another thread is inside it, and for good once diverted.
+    """
+
+    def __init__(self, runner: Any, detour: Runner) -> None:
+        self._flags = bytearray(2)  # busy, diverted
+        self.read: Runner = _import_native().runner((*runner.__self__[:-2], self._flags, detour))
+
+    @staticmethod
+    def fits(runner: Runner) -> bool:
+        return isinstance(runner, BuiltinFunctionType)
+
+    def divert(self, timeout_seconds: float) -> bool:
+        """Close the shortcut, and wait for a read that is in it. False if one is there still."""
+        self._flags[1] = True
+        deadline, pause = time.monotonic() + timeout_seconds, 1e-5
+        while self._flags[0] and time.monotonic() < deadline:
+            time.sleep(pause := min(2 * pause, 0.01))
+        return not self._flags[0]
