@@ -98,8 +98,8 @@ class Metric(Protocol):
 class Events(Protocol):
     def supported(self) -> frozenset[EventKind]: ...
 
-    def wait(self, timeout_seconds: float | None = None) -> Event | None:
-        """The next event, or None if there is none in time. Each event goes to one waiter."""
+    def wait(self, timeout: float | None = None) -> Event | None:
+        """The next event, or None after `timeout` seconds. Each event goes to one waiter."""
 
     def acknowledge(self) -> None:
         """Forget the Xids seen so far, so that they no longer count against health."""

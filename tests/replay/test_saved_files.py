@@ -55,7 +55,7 @@ def test_what_is_not_a_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert "a pipe" in refusal(tmp_path / "pipe")
     assert "a folder" in refusal(tmp_path)
-    assert "absent.json: No such file" in refusal(tmp_path / "absent.json")
+    assert "absent.json: no such file" in refusal(tmp_path / "absent.json")
     assert "dgx-h100" in refusal("dgx-h10")
 
 

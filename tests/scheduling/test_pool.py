@@ -9,6 +9,7 @@ from attrs import evolve
 import gpuhal
 from gpuhal import Process
 from gpuhal.scheduling import Pool, Request, Unsatisfiable
+from support import stand_ins
 from support.machines import GIB, gpu, ids, indices, machine, partition, until
 
 UNSEEN_PID = 2**31 - 1
@@ -117,7 +118,7 @@ def test_a_chip_is_not_leased_while_one_of_its_partitions_is(ledger):
     chip = gpu(0, partitions=(partition(0, "a"), partition(0, "b")))
     pool = Pool(machine([chip]), ledger)
     assert [ids(pool.acquire(Request()).devices) for _ in "ab"] == [["MIG-0a"], ["MIG-0b"]]
-    unlisted = machine([evolve(chip, partitions=())])
+    unlisted = machine([evolve(chip, partitions=(), partitioned=False)])
     assert refusal(Pool(unlisted, ledger), Request()).need == "busy"
 
 
@@ -190,3 +191,15 @@ def test_a_forked_child_neither_releases_its_parents_lease_nor_books_in_its_memo
     """
     output = subprocess.check_output([sys.executable, "-c", script, ledger], text=True)
     assert output.split() == ["juice#1", "closed", "1"]
+
+
+def test_a_chip_in_mig_mode_with_no_slices_is_never_leased(tmp_path):
+    driver = stand_ins.nvml(2)
+    driver.partition(0, [])
+    with gpuhal.open(driver.plugin) as host:
+        (tmp_path / "node.json").write_text(host.snapshot().to_json())
+        with gpuhal.open(f"mock:{tmp_path}/node.json") as replay:
+            for pool in (Pool(host), Pool(replay)):
+                assert indices(pool.acquire(Request()).devices) == [1]
+                with pytest.raises(Unsatisfiable):
+                    pool.acquire(Request())

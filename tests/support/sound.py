@@ -104,8 +104,8 @@ class Events(sdk.EventQueue):
     def supported(self):
         return frozenset({gpuhal.EventKind.XID})
 
-    def poll(self, timeout_seconds):
-        time.sleep(timeout_seconds)
+    def poll(self, timeout):
+        time.sleep(timeout)
 
 
 class Card(sdk.BaseDevice):

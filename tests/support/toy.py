@@ -43,9 +43,9 @@ class ToyEvents(sdk.EventQueue):
     def supported(self):
         return frozenset({gpuhal.EventKind.XID})
 
-    def poll(self, timeout_seconds):
+    def poll(self, timeout):
         if not self.path.exists():
-            time.sleep(timeout_seconds)
+            time.sleep(timeout)
             return None
         code = int(self.path.read_text())
         self.path.unlink()

@@ -74,7 +74,11 @@ def test_row_02_slow_is_not_dead_and_slow_calls_are_made_once_or_only_when_asked
     driver = stand_ins.nvml(1)
     driver.delay("nvmlInit", 0.3)
     with gpuhal.open(driver.plugin, isolated=True) as host:
+        assert host.last_snapshot is None
         assert [states(host) for _ in range(3)] == [["ok"]] * 3
+        latest, before = host.snapshot(), driver.calls()
+        assert host.last_snapshot is latest
+        assert driver.calls() == before
     calls = driver.calls()
     assert calls["nvmlInit_v2"] == calls["nvmlDeviceGetName"] == 1
     assert calls["nvmlDeviceGetMaxClockInfo"] == 4  # one for each domain

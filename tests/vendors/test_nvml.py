@@ -46,6 +46,7 @@ def test_a_snapshot_gives_the_drivers_values_in_base_units(driver, native, monke
     chip.clocks_mhz[:] = 1700, 1710, 2619, 1500
     with gpuhal.open(driver.plugin) as host:
         read = host.snapshot().devices[0]
+        assert host.device(0).metrics.read(["pcie_replays_count"]) == {"pcie_replays_count": 9}
     assert read.metrics == {
         "memory_total_bytes": 81559 * MIB,
         "memory_used_bytes": 3 * GIB,
@@ -71,7 +72,6 @@ def test_a_snapshot_gives_the_drivers_values_in_base_units(driver, native, monke
         "pcie_max_generation_level": 5,
         "pcie_width_lanes": 16,
         "pcie_max_width_lanes": 16,
-        "pcie_replays_count": 9,
         "links_active_count": 18,
         "clock_graphics_hertz": 1700 * MHZ,
         "clock_sm_hertz": 1710 * MHZ,

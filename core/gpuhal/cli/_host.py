@@ -31,6 +31,7 @@ def open_from(
     *,
     writable: bool = False,
     strict: bool = True,
+    reap: bool = True,
     overrides: HealthOverrides | None = None,
 ) -> Host:
     return opening.open_host(
@@ -40,6 +41,7 @@ def open_from(
         overrides=overrides,
         fork=threading.active_count() == 1,
         strict=strict,
+        reap=reap,
     )
 
 

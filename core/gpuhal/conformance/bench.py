@@ -12,6 +12,7 @@ from gpuhal.host.discovery import PluginSpec, select
 from gpuhal.host.host import Host
 from gpuhal.host.loading import load
 from gpuhal.host.opening import open_host
+from gpuhal.host.parts import same_plugin
 from gpuhal.model.enums import PluginState
 from gpuhal.model.settings import SettingValue
 from gpuhal.protocols import Device
@@ -66,7 +67,7 @@ class Bench:
         return [
             other
             for other in self.host.devices
-            if other is not device and vars(other)["_plugin"] is vars(device)["_plugin"]
+            if other is not device and same_plugin(other, device)
         ]
 
     def bare(self, device: Device) -> Any:

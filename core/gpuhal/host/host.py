@@ -18,7 +18,8 @@ from gpuhal.host.parts import check_seconds, hosted_by, known_names, link_from_s
 from gpuhal.host.plugin import Plugin
 from gpuhal.host.requests import Request
 from gpuhal.host.sampling import PATIENCE_SECONDS
-from gpuhal.model.errors import Closed, GpuHalError, NoSuchDevice
+from gpuhal.model.errors import Closed, GpuHalError
+from gpuhal.model.lookup import find_device
 from gpuhal.model.metrics import MetricSpec
 from gpuhal.model.pci import PciAddress
 from gpuhal.model.records import Link, PluginStatus
@@ -74,6 +75,7 @@ class Host:
         self._catalogue = _catalogue
         self._settings = _settings
         self._timeout = _timeout
+        self._last_snapshot: Snapshot | None = None
 
     @property
     def plugins(self) -> tuple[PluginStatus, ...]:
@@ -94,23 +96,15 @@ class Host:
         """`gpuhal.SETTINGS`, and the open plugins' own settings."""
         return self._settings
 
+    @property
+    def last_snapshot(self) -> Snapshot | None:
+        """The latest that any thread took, without waiting for a driver. Mind its `taken_at`."""
+        return self._last_snapshot
+
     def device(self, key: int | str | PciAddress) -> Device:
-        """By position, id, UUID, PCI address or unique prefix of an id. Partitions by id only."""
+        """A chip or a partition, by position, id, UUID, PCI address or unique prefix of an id."""
         self._gate.check()
-        if isinstance(key, int) and not isinstance(key, bool):
-            found = list(self._devices[key : key + 1]) if key >= 0 else []
-        elif isinstance(key, str | PciAddress):
-            found = _matching(str(key), self._devices, by_address=True) or _matching(
-                str(key), self._partitions(), by_address=False
-            )
-        else:
-            raise TypeError(f"a device is named by an int, a str or a PciAddress, not {key!r}")
-        if len(found) > 1:
-            ids = ", ".join(device.info.id for device in found[:3])
-            raise NoSuchDevice(f"{str(key)!r} is ambiguous: it matches {len(found)} ({ids}...)")
-        if not found:
-            raise NoSuchDevice(f"no device is {str(key)!r}; this host has {len(self._devices)}")
-        return found[0]
+        return find_device(key, self._devices, self._partitions)
 
     def link(self, a: Device | int | str, b: Device | int | str) -> Link:
         """How any two devices are joined. Where no plugin can say, it answers from sysfs."""
@@ -149,23 +143,10 @@ class Host:
             check_seconds("timeout", timeout)
         seconds = min(timeout or math.inf, self._timeout or math.inf)
         if window_seconds:
-            self._survey(names, seconds)
+            self._survey(names, seconds, whole=True)
             time.sleep(window_seconds)
-        taken_at = datetime.now(timezone.utc).replace(microsecond=0)
-        surveys = self._survey(names, seconds)
-        self._gate.check()
-        links = {(link.a, link.b): link for _, found in surveys for link in found}
-        return Snapshot(
-            taken_at=taken_at,
-            hostname=os.uname().nodename if hasattr(os, "uname") else None,
-            gpuhal_version=VERSION,
-            plugins=self._statuses,
-            devices=tuple(device for devices, _ in surveys for device in devices),
-            links=tuple(
-                links.get((a.info.id, b.info.id)) or link_from_sysfs(a, b)
-                for a, b in itertools.combinations(self._devices, 2)
-            ),
-        )
+        self._last_snapshot = snapshot = self._take_snapshot(names, seconds)
+        return snapshot
 
     def close(self) -> None:
         if self._gate.close():
@@ -190,16 +171,40 @@ class Host:
                 found += device.partitions()
         return found
 
+    def _glance(self, metrics: Iterable[str]) -> Snapshot:
+        """For `gpuhal list`: metrics, health and partitions alone, with no links."""
+        return self._take_snapshot(tuple(metrics), self._timeout or math.inf, whole=False)
+
+    def _take_snapshot(
+        self, names: tuple[str, ...] | None, seconds: float, *, whole: bool = True
+    ) -> Snapshot:
+        taken_at = datetime.now(timezone.utc).replace(microsecond=0)
+        surveys = self._survey(names, seconds, whole)
+        self._gate.check()
+        links = {(link.a, link.b): link for _, found in surveys for link in found}
+        return Snapshot(
+            taken_at=taken_at,
+            hostname=os.uname().nodename if hasattr(os, "uname") else None,
+            gpuhal_version=VERSION,
+            plugins=self._statuses,
+            devices=tuple(device for devices, _ in surveys for device in devices),
+            links=tuple(
+                links.get((a.info.id, b.info.id)) or link_from_sysfs(a, b)
+                for a, b in itertools.combinations(self._devices if whole else (), 2)
+            ),
+        )
+
     def _survey(
-        self, names: tuple[str, ...] | None, seconds: float
+        self, names: tuple[str, ...] | None, seconds: float, whole: bool
     ) -> list[tuple[list[DeviceSnapshot], list[Link]]]:
         deadline = time.monotonic() + seconds
 
         def read(plugin: Plugin) -> tuple[list[DeviceSnapshot], list[Link]]:
             devices = self._by_plugin[plugin]
             wanted = plugin.snapshot_metrics if names is None else names
-            requests = [Request(device._ref, "snapshot", (wanted,)) for device in devices]
-            requests.append(Request(None, "links", tuple(device._ref for device in devices)))
+            requests = [Request(device._ref, "snapshot", (wanted, whole)) for device in devices]
+            linked = tuple(device._ref for device in devices) if whole else ()
+            requests.append(Request(None, "links", linked))
             *results, links = plugin.channel.call_each(requests, deadline)
             pairs = zip(devices, results, strict=True)
             read = [device._in_snapshot(result, wanted) for device, result in pairs]
@@ -207,16 +212,3 @@ class Host:
 
         plugins = [plugin for plugin, devices in self._by_plugin.items() if devices]
         return side_by_side(read, plugins) if self._timeout else [read(each) for each in plugins]
-
-
-def _matching(key: str, devices: Sequence[HostedDevice], *, by_address: bool) -> list[HostedDevice]:
-    address, folded = None, key.casefold()
-    with contextlib.suppress(ValueError):
-        address = PciAddress.parse(key) if by_address else None
-    tests: tuple[Callable[[HostedDevice], object], ...] = (
-        lambda device: device.info.id == key,
-        lambda device: device.info.uuid == key,
-        lambda device: address and device.info.pci_address == address,
-        lambda device: key and device.info.id.casefold().startswith(folded),
-    )
-    return next(filter(None, (list(filter(test, devices)) for test in tests)), [])

@@ -72,7 +72,7 @@ class Gate:
             was_open, self.shut = not self.shut, True
             return was_open
 
-    def drain(self, timeout_seconds: float) -> bool:
+    def drain(self, timeout: float) -> bool:
         """Wait for the calls inside. False if some have not returned in time."""
         with self._changed:
-            return self._changed.wait_for(lambda: not self._inside, timeout_seconds)
+            return self._changed.wait_for(lambda: not self._inside, timeout)

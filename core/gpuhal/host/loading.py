@@ -52,7 +52,7 @@ def status_of(
 def load(spec: PluginSpec) -> Loaded:
     stage = f"importing {spec.target} failed; reinstall or uninstall {spec.package}"
     try:
-        manager = _register(spec)
+        manager = register(spec)
         info = manager.hook.gpuhal_describe()
         if not isinstance(info, PluginInfo):
             raise TypeError(f"gpuhal_describe gave {info!r}, not a PluginInfo")
@@ -71,7 +71,7 @@ def load(spec: PluginSpec) -> Loaded:
         return Loaded(Started(status, bad_input=isinstance(error, InputError)))
 
 
-def _register(spec: PluginSpec) -> pluggy.PluginManager:
+def register(spec: PluginSpec) -> pluggy.PluginManager:
     # A manager for each plugin, so that no plugin's failure loses another's result.
     module, _, attribute = spec.target.partition(":")
     parts = filter(None, attribute.strip().split("."))

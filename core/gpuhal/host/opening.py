@@ -64,11 +64,13 @@ def open_host(
     overrides: HealthOverrides | None = None,
     fork: bool = False,
     strict: bool = True,
+    reap: bool = True,
 ) -> Host:
     """`open`, with what the command line needs besides.
 
     `fork` starts workers sooner, and is safe only in a young process with one thread.
     Without `strict`, a named plugin that does not start is a status like any other.
+    Without `reap`, closing kills the workers but does not wait, which suits a process about to end.
     """
     if timeout is not None:
         check_seconds("timeout", timeout)
@@ -81,7 +83,7 @@ def open_host(
     with contextlib.ExitStack() as on_failure:
         starts = []
         for spec in specs:
-            starts.append((spec, _channel(spec, timeout, fork), deadline))
+            starts.append((spec, _channel(spec, timeout, fork, reap), deadline))
             on_failure.callback(starts[-1][1].close)
         opened = side_by_side(_start, starts) if timeout else [_start(each) for each in starts]
         for spec, _, started, _ in opened:
@@ -93,12 +95,13 @@ def open_host(
     return host
 
 
-def _channel(spec: PluginSpec, timeout: float | None, fork: bool) -> Channel:
+def _channel(spec: PluginSpec, timeout: float | None, fork: bool, reap: bool) -> Channel:
     if timeout is None or spec.problem:
         return Session(spec)
     from gpuhal.host.isolation.channel import IsolatedChannel
+    from gpuhal.host.isolation.process import Launch
 
-    return IsolatedChannel(spec, timeout, fork=fork)
+    return IsolatedChannel(Launch.now(spec, reap), timeout, fork=fork)
 
 
 def _start(job: tuple[PluginSpec, Channel, float]) -> _Opened:

@@ -62,6 +62,11 @@ def hosted_by(gate: Gate, device: object) -> HostedDevice:
     return cast("HostedDevice", device)
 
 
+def same_plugin(a: Device, b: Device) -> bool:
+    """Whether one backend serves both; the name alone does not say, as a plugin can open twice."""
+    return cast(Part, a)._plugin is cast(Part, b)._plugin
+
+
 class Part:
     def __init__(self, plugin: Plugin, ref: Ref) -> None:
         self._plugin = plugin
@@ -168,11 +173,11 @@ class HostedEvents(Part):
     def supported(self) -> frozenset[EventKind]:
         return frozenset(self._call("events.supported"))
 
-    def wait(self, timeout_seconds: float | None = None) -> Event | None:
+    def wait(self, timeout: float | None = None) -> Event | None:
         deadline = math.inf
-        if timeout_seconds is not None:
-            check_seconds("timeout_seconds", timeout_seconds)
-            deadline = time.monotonic() + timeout_seconds
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+            deadline = time.monotonic() + timeout
         while True:
             left = max(deadline - time.monotonic(), 0)
             event: Event | None = self._call("events.wait", min(left, _WAIT_SLICE_SECONDS))

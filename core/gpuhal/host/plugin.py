@@ -26,7 +26,7 @@ class Plugin:
     snapshot_metrics: tuple[str, ...]
 
     # A worker's memory of Xids ends with it, so each is kept here beside the worker's number.
-    _xids: dict[str, dict[str, tuple[int, Finding]]] = field(factory=dict, init=False)
+    _xids: dict[tuple[int, str], dict[str, tuple[int, Finding]]] = field(factory=dict, init=False)
 
     def judge(self, ref: Ref, health: Health) -> Health:
         """The plugin's verdict, with what only the host knows, under the caller's overrides."""
@@ -42,12 +42,16 @@ class Plugin:
         return health.with_overrides(self.overrides) if self.overrides else health
 
     def forget_xids(self, ref: Ref) -> None:
-        self._xids.pop(ref.id, None)
+        """Forget those of the chip, and those that its partitions took from it."""
+        for key in list(self._xids):
+            if key[0] == ref.position:
+                self._xids.pop(key, None)
 
     def _xids_of_earlier_workers(self, ref: Ref, health: Health) -> list[Finding]:
-        worker, seen = self.channel.restarts, self._xids.get(ref.id, {})
+        key = ref.position, ref.id
+        worker, seen = self.channel.restarts, self._xids.get(key, {})
         now = {it.code: (worker, it) for it in health.findings if it.code.startswith("xid_")}
         earlier = {code: entry for code, entry in seen.items() if entry[0] != worker}
         unanswered = any(it.code in ("unresponsive", "unreadable") for it in health.findings)
-        self._xids[ref.id] = (seen if unanswered else earlier) | now
-        return [finding for _, finding in self._xids[ref.id].values()]
+        known = self._xids[key] = (seen if unanswered else earlier) | now
+        return [finding for _, finding in known.values()]

@@ -83,12 +83,10 @@ class GuardedSampler:
         if not self._gate.forked:
             self.release(PATIENCE_SECONDS)
 
-    def release(self, timeout_seconds: float) -> bool:
+    def release(self, timeout: float) -> bool:
         """Close. False if a read is stuck, whose resources must then be left alone."""
         self._closed = True
-        if not (
-            self._leave_shortcut(timeout_seconds) and self._lock.acquire(timeout=timeout_seconds)
-        ):
+        if not (self._leave_shortcut(timeout) and self._lock.acquire(timeout=timeout)):
             return False
         try:
             inner, self._inner, self._read = self._inner, None, None
@@ -105,9 +103,9 @@ class GuardedSampler:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _leave_shortcut(self, timeout_seconds: float) -> bool:
+    def _leave_shortcut(self, timeout: float) -> bool:
         shortcut = self._shortcut
-        if shortcut is not None and not shortcut.divert(timeout_seconds):
+        if shortcut is not None and not shortcut.divert(timeout):
             return False
         self._shortcut = None
         vars(self).pop("read", None)

@@ -26,6 +26,12 @@ from gpuhal.sdk.capabilities import find_member, probe_capabilities
 from gpuhal.sdk.device import pairwise_links
 
 _SNAPSHOT_SAMPLERS_KEPT = 4
+_FURTHER_READS = {
+    "processes": "processes",
+    "throttle_reasons": "clock.throttle_reasons",
+    "affinity": "topology.affinity",
+    "board": "topology.board",
+}
 
 
 def identity_of(info: DeviceInfo) -> str | None:
@@ -191,9 +197,11 @@ class Session:
                 del kept[next(iter(kept))]  # freed once any read of it has ended
         return sampler
 
-    def _snapshot(self, ref: Ref, names: tuple[str, ...], info: Any = None) -> DeviceSnapshot:
-        def optional(operation: str) -> Any:
-            result = self.attempt(Request(ref, operation))
+    def _snapshot(
+        self, ref: Ref, names: tuple[str, ...], whole: bool, info: DeviceInfo | None = None
+    ) -> DeviceSnapshot:
+        def optional(operation: str, *arguments: object) -> Any:
+            result = self.attempt(Request(ref, operation, arguments))
             return None if isinstance(result, GpuHalError) else result
 
         sample = self._snapshot_sampler(ref, names).read()
@@ -202,20 +210,23 @@ class Session:
             raise health
         if ref not in self._memory_shared and (usage := optional("memory.usage")):
             self._memory_shared[ref] = usage.shared
+        partitions = tuple(
+            self._snapshot(ref._replace(partition=partition_key(each, n)), names, whole, each)
+            for n, each in enumerate(optional("partitions") or ())
+        )
+        partitioned = False
+        # The mode is slow to ask for, and a chip that reports its own utilization is whole.
+        if not (partitions or ref.partition or "utilization_ratio" in sample):
+            partitioned = True in (optional("details", ("partition_mode",)) or {}).values()
         return DeviceSnapshot(
             **(identity_fields(info) if info else {}),
+            **{field: optional(read) for field, read in _FURTHER_READS.items() if whole},
             metrics={name: sample[name] for name in names if name in sample},
             missing={name: sample.missing[name] for name in names if name not in sample},
             health=Health.from_error(health) if isinstance(health, GpuHalError) else health,
-            processes=optional("processes"),
-            throttle_reasons=optional("clock.throttle_reasons"),
-            affinity=optional("topology.affinity"),
-            board=optional("topology.board"),
             memory_shared=self._memory_shared.get(ref),
-            partitions=tuple(
-                self._snapshot(ref._replace(partition=partition_key(each, n)), names, each)
-                for n, each in enumerate(optional("partitions") or ())
-            ),
+            partitions=partitions,
+            partitioned=partitioned,
         )
 
     def _links(self, _: None, *refs: Ref) -> list[Link]:

@@ -138,7 +138,7 @@ def _in_slurm_order(devices: Sequence[DeviceSnapshot]) -> list[DeviceSnapshot]:
         raise NotSupported("there are no devices to describe; gpuhal doctor says why")
     single_vendor(devices, "Slurm")
     for device in devices:
-        if device.partitions:
+        if device.partitioned:
             raise NotSupported(
                 "Slurm can confine a job to a partition only with its own AutoDetect=nvml",
                 device=device.id,

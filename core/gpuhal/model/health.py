@@ -9,14 +9,14 @@ from attrs import evolve, field, frozen
 
 from gpuhal.model.enums import Action, HealthState, Reason, Severity
 from gpuhal.model.errors import GpuHalError, unknown_name
-from gpuhal.model.frozen import FrozenDict
+from gpuhal.model.frozen import FrozenDict, Record
 
 # A finding's code to the severity, or the severity and action, that it should have instead.
 HealthOverrides = Mapping[str, str | tuple[str, str]]
 
 
-@frozen
-class Finding:
+@frozen(eq=False, repr=False)
+class Finding(Record):
     code: str
     severity: Severity = field(converter=Severity)
     action: Action = field(converter=Action)
@@ -34,8 +34,8 @@ class Finding:
         return evolve(finding, message=f"{finding.message}: {detail}") if detail else finding
 
 
-@frozen
-class Health:
+@frozen(eq=False, repr=False)
+class Health(Record):
     state: HealthState = field(converter=HealthState)
     findings: tuple[Finding, ...] = ()
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from attrs import field, frozen
 
 from gpuhal.model.enums import ClockDomain, MetricKind
-from gpuhal.model.frozen import FrozenDict
+from gpuhal.model.frozen import FrozenDict, Record
 
 _COUNTER_LIMIT = 2**62  # below the placeholders that drivers put near 2**63
 
@@ -28,8 +28,8 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 
 
-@frozen
-class MetricSpec:
+@frozen(eq=False, repr=False)
+class MetricSpec(Record):
     """One metric. The name ends in the unit, which also gives the default plausible range.
 
     A snapshot reads the `cheap` ones unless it is asked for others.
@@ -96,7 +96,6 @@ _CHEAP_GAUGES = {
 
 _CHEAP_COUNTERS = {
     "energy_joules": "Energy that the chip has used since the driver loaded.",
-    "pcie_replays_count": "PCIe packets that were sent again.",
     "ecc_corrected_count": "Corrected memory errors since the driver loaded.",
     "ecc_uncorrected_count": "Uncorrected memory errors since the driver loaded.",
 }
@@ -143,6 +142,7 @@ _PIPES = {
 }
 
 _COUNTERS = {
+    "pcie_replays_count": "PCIe packets that were sent again.",
     "ecc_corrected_lifetime_count": "Corrected memory errors over the device's life.",
     "ecc_uncorrected_lifetime_count": "Uncorrected memory errors over the device's life.",
     "sm_elapsed_cycles": "SM clock cycles that have passed.",

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from attrs import field, frozen
 
 from gpuhal.model.enums import EventKind, LinkPath, PluginState
-from gpuhal.model.frozen import freeze
+from gpuhal.model.frozen import Record, freeze
 from gpuhal.model.pci import PciAddress, optional_address
 
 
@@ -15,8 +15,8 @@ def _cpu_set(cpus: Iterable[int]) -> frozenset[int]:
     return frozenset(cpus)
 
 
-@frozen(kw_only=True)
-class DeviceInfo:
+@frozen(kw_only=True, eq=False, repr=False)
+class DeviceInfo(Record):
     """Who a device is. The host fills in `id`, `vendor`, `plugin`, `index` and `parent_id`."""
 
     id: str = ""
@@ -34,8 +34,8 @@ class DeviceInfo:
     partition_profile: str | None = None
 
 
-@frozen
-class PluginStatus:
+@frozen(eq=False, repr=False)
+class PluginStatus(Record):
     """How a plugin's start ended. `versions` names the driver, libraries and package in use."""
 
     name: str
@@ -44,8 +44,8 @@ class PluginStatus:
     versions: Mapping[str, str] = field(factory=dict, converter=freeze)
 
 
-@frozen(kw_only=True)
-class MemoryUsage:
+@frozen(kw_only=True, eq=False, repr=False)
+class MemoryUsage(Record):
     """Used memory leaves out what the driver reserves. Shared memory is the host's own RAM."""
 
     total_bytes: int
@@ -55,8 +55,8 @@ class MemoryUsage:
     shared: bool = False
 
 
-@frozen(kw_only=True)
-class ErrorCounts:
+@frozen(kw_only=True, eq=False, repr=False)
+class ErrorCounts(Record):
     """ECC errors, in all and for each kind of memory (`dram`, `l2_cache`…) that keeps a count."""
 
     corrected: int
@@ -65,8 +65,8 @@ class ErrorCounts:
     uncorrected_by_location: Mapping[str, int] = field(factory=dict, converter=freeze)
 
 
-@frozen(kw_only=True)
-class RetiredPages:
+@frozen(kw_only=True, eq=False, repr=False)
+class RetiredPages(Record):
     """Pages taken out of use, by the kind of error. `pending` ones wait for a reset."""
 
     corrected: int
@@ -76,16 +76,16 @@ class RetiredPages:
     uncorrected_addresses: tuple[int, ...] | None = None
 
 
-@frozen(kw_only=True)
-class RemappedRows:
+@frozen(kw_only=True, eq=False, repr=False)
+class RemappedRows(Record):
     corrected: int
     uncorrected: int
     pending: bool
     failed: bool
 
 
-@frozen
-class Process:
+@frozen(eq=False, repr=False)
+class Process(Record):
     """The pid is the driver's, so in a container it may be the host's: never signal it."""
 
     pid: int
@@ -94,16 +94,16 @@ class Process:
     kind: str | None = field(default=None, kw_only=True)  # compute, graphics or both
 
 
-@frozen(kw_only=True)
-class Affinity:
+@frozen(kw_only=True, eq=False, repr=False)
+class Affinity(Record):
     """The CPUs and the NUMA node nearest to a device."""
 
     cpus: frozenset[int] = field(converter=_cpu_set)
     numa_node: int | None = None
 
 
-@frozen(kw_only=True)
-class Board:
+@frozen(kw_only=True, eq=False, repr=False)
+class Board(Record):
     """The card that a chip sits on. Chips of one card share the `id`."""
 
     id: str
@@ -111,8 +111,8 @@ class Board:
     position: int | None = None
 
 
-@frozen(kw_only=True)
-class Link:
+@frozen(kw_only=True, eq=False, repr=False)
+class Link(Record):
     """How two devices are joined. The host fills in their ids, `a` and `b`."""
 
     a: str = ""
@@ -121,8 +121,8 @@ class Link:
     direct_links: int | None = None
 
 
-@frozen(kw_only=True)
-class Event:
+@frozen(kw_only=True, eq=False, repr=False)
+class Event(Record):
     """Something that a driver reported. `code` is an Xid's number; the host fills in `device`."""
 
     kind: EventKind

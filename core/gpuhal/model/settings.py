@@ -8,7 +8,7 @@ from typing import Literal
 
 from attrs import frozen
 
-from gpuhal.model.frozen import FrozenDict
+from gpuhal.model.frozen import FrozenDict, Record
 
 SettingValue = bool | int | float | str | tuple[float, float]
 SettingKind = Literal["switch", "number", "word", "pair", "range"]
@@ -26,8 +26,8 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-@frozen
-class SettingSpec:
+@frozen(eq=False, repr=False)
+class SettingSpec(Record):
     name: str
     kind: SettingKind
     meaning: str
@@ -54,8 +54,8 @@ class SettingSpec:
         return None
 
 
-@frozen(kw_only=True)
-class Choices:
+@frozen(kw_only=True, eq=False, repr=False)
+class Choices(Record):
     """What a device accepts for a setting: one of `values`, or numbers within the bounds."""
 
     values: tuple[SettingValue, ...] | None = None
@@ -81,8 +81,8 @@ class Choices:
         return ", ".join(shown if len(shown) <= 8 else [*shown[:3], "...", *shown[-2:]])
 
 
-@frozen
-class SettingState:
+@frozen(eq=False, repr=False)
+class SettingState(Record):
     """`pending` is the value after the next reset or reboot, or None when no change waits."""
 
     current: SettingValue

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from datetime import datetime
 
@@ -11,7 +10,7 @@ from attrs import field, fields, frozen
 from gpuhal.model import codec
 from gpuhal.model.enums import HealthState, ThrottleReason
 from gpuhal.model.errors import InputError
-from gpuhal.model.frozen import freeze
+from gpuhal.model.frozen import Record, freeze
 from gpuhal.model.health import Health
 from gpuhal.model.records import Affinity, Board, DeviceInfo, Link, PluginStatus, Process
 from gpuhal.model.sample import Missing
@@ -19,11 +18,12 @@ from gpuhal.model.sample import Missing
 FORMAT = 1
 
 
-@frozen(kw_only=True)
+@frozen(kw_only=True, eq=False, repr=False)
 class DeviceSnapshot(DeviceInfo):
     """A device's identity and what was read from it. `None` means that it could not be read."""
 
     partitions: tuple[DeviceSnapshot, ...] = ()
+    partitioned: bool = False  # also when it is set to be, and has no partitions yet
     metrics: Mapping[str, float] = field(factory=dict, converter=freeze)
     missing: Mapping[str, Missing] = field(factory=dict, converter=freeze)
     health: Health = field(default=Health(HealthState.UNKNOWN))
@@ -32,6 +32,10 @@ class DeviceSnapshot(DeviceInfo):
     affinity: Affinity | None = None
     board: Board | None = None
     memory_shared: bool | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.partitions:
+            object.__setattr__(self, "partitioned", True)
 
     @property
     def info(self) -> DeviceInfo:
@@ -43,8 +47,8 @@ def identity_fields(info: DeviceInfo) -> dict[str, codec.Json]:
     return {each.name: getattr(info, each.name) for each in fields(DeviceInfo)}
 
 
-@frozen(kw_only=True)
-class Snapshot:
+@frozen(kw_only=True, eq=False, repr=False)
+class Snapshot(Record):
     taken_at: datetime
     hostname: str | None = None
     gpuhal_version: str | None = None
@@ -53,6 +57,8 @@ class Snapshot:
     links: tuple[Link, ...] = ()
 
     def to_json(self, *, indent: int | None = 2) -> str:
+        import json
+
         return json.dumps({"format": FORMAT, **codec.encode(self)}, indent=indent, allow_nan=False)
 
     def redacted(self) -> Snapshot:
@@ -64,6 +70,8 @@ class Snapshot:
     @classmethod
     def from_json(cls, text: str | bytes) -> Snapshot:
         """Read any format up to this release's. Unknown keys and enum values are tolerated."""
+        import json
+
         try:
             data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         except (ValueError, RecursionError) as error:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 from attrs import evolve, frozen
 
 from gpuhal.model.enums import HealthState
-from gpuhal.model.errors import NoSuchDevice
-from gpuhal.model.pci import PciAddress
+from gpuhal.model.lookup import DeviceKey, find_device
 from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
 from gpuhal.scheduling.records import claim_on
-from gpuhal.scheduling.request import DeviceKey
 
 MEMORY_METRICS = tuple(f"memory_{part}_bytes" for part in ("total", "reserved", "used", "free"))
 
@@ -91,23 +88,5 @@ def memory_of(device: DeviceSnapshot) -> tuple[int | None, int | None]:
 
 
 def find(snapshot: Snapshot, key: DeviceKey) -> DeviceSnapshot:
-    """The device that `key` names, by the rules of `Host.device`."""
-    chips, everything = snapshot.devices, [each for each, _ in with_partitions(snapshot)]
-    text, address = str(key), None
-    with contextlib.suppress(ValueError):
-        address = PciAddress.parse(text)
-    tests: list[tuple[Sequence[DeviceSnapshot], Callable[[DeviceSnapshot], object]]] = [
-        (everything, lambda each: each.id == text),
-        (everything, lambda each: each.uuid == text),
-        (chips, lambda each: address and each.pci_address == address),
-        (chips, lambda each: text and each.id.casefold().startswith(text.casefold())),
-        (everything, lambda each: text and each.id.casefold().startswith(text.casefold())),
-    ]
-    if isinstance(key, int):
-        tests = [(chips, lambda each: each.index == key)]
-    for devices, test in tests:
-        if len(found := list(filter(test, devices))) > 1:
-            raise NoSuchDevice(f"{text!r} is ambiguous: it matches {len(found)} devices")
-        if found:
-            return found[0]
-    raise NoSuchDevice(f"no device is {text!r}; this machine has {len(chips)}")
+    chips = snapshot.devices
+    return find_device(key, chips, lambda: (each for chip in chips for each in chip.partitions))

@@ -10,10 +10,11 @@ from typing import overload
 from attrs import frozen
 
 from gpuhal.model.enums import HealthState, LinkPath
+from gpuhal.model.lookup import DeviceKey
 from gpuhal.model.records import Link
 from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
 from gpuhal.scheduling.candidates import Candidate, candidates_of, find, memory_of
-from gpuhal.scheduling.request import DeviceKey, Request, as_keys
+from gpuhal.scheduling.request import Request, as_keys
 from gpuhal.scheduling.search import Quota, best_group
 from gpuhal.scheduling.shortlist import Demand, shortlist
 
@@ -123,7 +124,9 @@ def _preferences(
     """Each candidate's tie-breaks as one number, such that sums compare as the tie-breaks do."""
     free: dict[tuple[str, str], set[str]] = {}
     for each in candidates:
-        if each.allowed and not (each.failed or each.busy or each.shared or each.device.partitions):
+        if each.allowed and not (
+            each.failed or each.busy or each.shared or each.device.partitioned
+        ):
             free.setdefault(each.family, set()).add(each.device.id)
 
     def costs(candidate: Candidate) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from attrs import evolve
 from gpuhal.host.host import Host
 from gpuhal.host.parts import check_seconds
 from gpuhal.model.errors import GpuHalError, NotSupported
+from gpuhal.model.lookup import DeviceKey
 from gpuhal.model.snapshot import Snapshot
 from gpuhal.scheduling.accounting import booking_of, taken
 from gpuhal.scheduling.candidates import MEMORY_METRICS, Candidate, candidates_of, find
@@ -24,7 +25,7 @@ from gpuhal.scheduling.ledger import Book, FileLedger, MemoryLedger
 from gpuhal.scheduling.location import LedgerError, current_uid
 from gpuhal.scheduling.placement import Placement, choose
 from gpuhal.scheduling.records import LeaseRecord, Waiter, claim_on
-from gpuhal.scheduling.request import DeviceKey, Request, Unsatisfiable, as_keys
+from gpuhal.scheduling.request import Request, Unsatisfiable, as_keys
 from gpuhal.scheduling.shortlist import Demand, shortlist
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.5

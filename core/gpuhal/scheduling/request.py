@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from attrs import field, frozen
 
 from gpuhal.model.errors import GpuHalError
+from gpuhal.model.lookup import DeviceKey
 from gpuhal.model.pci import PciAddress, optional_address
 
 # A device's index, id, UUID, PCI address, or a unique prefix of its id.
-DeviceKey = int | str | PciAddress
 
 _SIZE = re.compile(r"([0-9]{1,20})(?:\.([0-9]{1,20}))? ?([KMGT]?)(i?B)?", re.IGNORECASE | re.ASCII)
 

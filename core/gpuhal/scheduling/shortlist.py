@@ -10,9 +10,10 @@ from typing import NamedTuple
 from attrs import evolve
 
 from gpuhal.model.errors import NoSuchDevice
+from gpuhal.model.lookup import DeviceKey
 from gpuhal.model.snapshot import Snapshot
 from gpuhal.scheduling.candidates import Candidate, find
-from gpuhal.scheduling.request import DeviceKey, Need, Request, Unsatisfiable, size_text
+from gpuhal.scheduling.request import Need, Request, Unsatisfiable, size_text
 
 _UNLIMITED_BYTES = 1 << 62
 
@@ -29,7 +30,7 @@ class Demand:
     def __init__(self, snapshot: Snapshot, request: Request) -> None:
         self.request = request
         self.count = request.count or 1
-        chips = sum(not chip.partitions for chip in snapshot.devices)
+        chips = sum(not chip.partitioned for chip in snapshot.devices)
         # An absurd count is refused without a list of that length.
         listed = request.needs or [Need(device=key) for key in request.devices or ()]
         needs = listed or [Need()] * min(self.count, chips + 1)
@@ -95,7 +96,7 @@ def _tests(demand: Demand) -> Iterator[_Test]:
             f"not of model {model!r}",
             lambda it: _words(model) in _words(f"{it.device.name or ''} {it.chip.name or ''}"),
         )
-    yield _Test("partition", "split into partitions", lambda it: not it.device.partitions)
+    yield _Test("partition", "split into partitions", lambda it: not it.device.partitioned)
     if profile := request.partition_profile:
         yield _Test(
             "partition",

@@ -23,11 +23,11 @@ class EventQueue(ABC):
     def supported(self) -> frozenset[EventKind]: ...
 
     @abstractmethod
-    def poll(self, timeout_seconds: float) -> Event | None:
+    def poll(self, timeout: float) -> Event | None:
         """Take the driver's next event, waiting no longer than this. One thread calls at a time."""
 
-    def wait(self, timeout_seconds: float | None = None) -> Event | None:
-        deadline = time.monotonic() + (1e9 if timeout_seconds is None else timeout_seconds)
+    def wait(self, timeout: float | None = None) -> Event | None:
+        deadline = time.monotonic() + (1e9 if timeout is None else timeout)
         while True:
             slice_seconds = min(max(deadline - time.monotonic(), 0), 0.1)
             if not self._backlog and self._polling.acquire(timeout=slice_seconds):
@@ -56,8 +56,8 @@ class EventQueue(ABC):
         self.xids()
         self._xids.clear()
 
-    def _take(self, timeout_seconds: float) -> bool:
-        event = self.poll(timeout_seconds)
+    def _take(self, timeout: float) -> bool:
+        event = self.poll(timeout)
         if event is None:
             return False
         if event.kind == EventKind.XID and event.code is not None:

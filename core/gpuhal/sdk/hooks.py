@@ -8,6 +8,7 @@ from typing import TypeVar
 import pluggy
 from attrs import field, frozen
 
+from gpuhal.model.frozen import Record
 from gpuhal.model.metrics import MetricSpec
 from gpuhal.model.settings import SettingSpec
 from gpuhal.protocols import Backend
@@ -22,8 +23,8 @@ def _tuple(items: Iterable[T]) -> tuple[T, ...]:
     return tuple(items)
 
 
-@frozen(kw_only=True)
-class PluginInfo:
+@frozen(kw_only=True, eq=False, repr=False)
+class PluginInfo(Record):
     """What a plugin says of itself before it touches a driver.
 
     `api` is the version that the plugin was written for: write it as a literal. An `automatic`

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuhal.model.enums import PeerAccess, ThrottleReason
@@ -19,6 +18,8 @@ from gpuhal.model.records import (
 from gpuhal.sdk import sysfs
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from gpuhal.sdk.device import BaseDevice
 
 

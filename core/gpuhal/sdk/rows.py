@@ -19,13 +19,14 @@ from gpuhal.model.errors import (
     NoPermission,
     NotSupported,
 )
+from gpuhal.model.frozen import Record
 
 PERCENT, MILLI, MICRO, MEGA = 1e-2, 1e-3, 1e-6, 10**6
 KIB, MIB = 1 << 10, 1 << 20
 
 
-@frozen
-class Field:
+@frozen(eq=False, repr=False)
+class Field(Record):
     """How one metric comes out of a call's result.
 
     `key` picks a part: an attribute or mapping key, or a position among several results.
@@ -95,8 +96,8 @@ _FILE_ERRORS: dict[int | None, type[GpuHalError]] = {
 }
 
 
-@frozen
-class FileValue:
+@frozen(eq=False, repr=False)
+class FileValue(Record):
     """A source that reads a sysfs-style file and gives its text, stripped, to `parse`.
 
     A file that is absent is not supported, unless the `device` folder has gone too.

@@ -150,10 +150,10 @@ class Shortcut:
     def fits(runner: Runner) -> bool:
         return isinstance(runner, BuiltinFunctionType)
 
-    def divert(self, timeout_seconds: float) -> bool:
+    def divert(self, timeout: float) -> bool:
         """Close the shortcut, and wait for a read that is in it. False if one is there still."""
         self._flags[1] = True
-        deadline, pause = time.monotonic() + timeout_seconds, 1e-5
+        deadline, pause = time.monotonic() + timeout, 1e-5
         while self._flags[0] and time.monotonic() < deadline:
             time.sleep(pause := min(2 * pause, 0.01))
         return not self._flags[0]

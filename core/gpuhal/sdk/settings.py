@@ -8,11 +8,12 @@ from typing import Any
 from attrs import field, frozen
 
 from gpuhal.model.errors import GpuHalError, NoData, NotSupported
+from gpuhal.model.frozen import Record
 from gpuhal.model.settings import Choices, SettingState, SettingValue
 
 
-@frozen
-class Setting:
+@frozen(eq=False, repr=False)
+class Setting(Record):
     """One setting, in base units. Leave out `read` if the driver cannot report it.
 
     `read` gives a value, or a `SettingState` where a change can be pending.

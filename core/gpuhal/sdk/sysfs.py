@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpuhal.model.enums import LinkPath
 from gpuhal.model.errors import NotSupported
@@ -11,8 +11,15 @@ from gpuhal.model.pci import PciAddress
 from gpuhal.model.records import Affinity
 from gpuhal.sdk.rows import FileValue
 
+if TYPE_CHECKING:
+    from pathlib import Path
+
+__all__ = ["affinity", "device_folder", "numa_node", "parse_cpu_list", "path_between", "root"]
+
 
 def root() -> Path:
+    from pathlib import Path  # here, since `gpuhal list` does without it
+
     return Path(os.environ.get("GPUHAL_SYSFS_ROOT") or "/sys")
 
 

@@ -41,7 +41,9 @@ class SimulatedDevice(sdk.BaseDevice):
             self.settings = setting_table(self)
         self._runtime = None
         if chip.model.has("runtime") and not self._slices:
-            self.runtime = self._runtime = SimulatedRuntime(self._reserve, self._release)
+            self.runtime = self._runtime = SimulatedRuntime(
+                self._reserve, self._release, lambda: self.reach("runtime")
+            )
 
     def call(self, part: str, read: Callable[[Chip], T], feature: str | None = None) -> T:
         """Read the chip as a call to this part of a driver would. It needs the `feature`."""

@@ -30,8 +30,8 @@ class SimulatedEvents(sdk.EventQueue):
         has_ecc = self._device.chip.model.has("ecc")
         return frozenset(EventKind if has_ecc else (EventKind.XID, EventKind.CLOCK))
 
-    def poll(self, timeout_seconds: float) -> Event | None:
-        deadline = time.monotonic() + timeout_seconds
+    def poll(self, timeout: float) -> Event | None:
+        deadline = time.monotonic() + timeout
         while (event := self._device.call("events", self._next)) is None:
             if (left := deadline - time.monotonic()) <= 0:
                 break

@@ -12,7 +12,7 @@ from typing import Any
 from gpuhal.conformance.bench import Bench
 from gpuhal.conformance.readings import listed
 from gpuhal.conformance.rule import Steps, expect, rule
-from gpuhal.host.loading import _register, load
+from gpuhal.host.loading import load, register
 from gpuhal.model.enums import PluginState
 
 _DRIVER_FILE = re.compile(
@@ -68,7 +68,7 @@ def _watching() -> Iterator[list[str]]:
 def import_touches_no_driver(bench: Bench) -> None:
     for spec in bench.specs:
         with _watching() as touches, contextlib.suppress(Exception, SystemExit):  # see PLG-002
-            _register(spec).hook.gpuhal_describe()
+            register(spec).hook.gpuhal_describe()
         expect(not touches, f"importing {spec.name} to touch no driver", f"it {listed(touches)}")
 
 

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from gpuhal.host.discovery import PluginSpec
 from gpuhal.host.isolation.process import Launch, Worker
 from gpuhal.host.isolation.quarantine import Quarantine
 from gpuhal.host.isolation.supervisor import Supervisor
@@ -31,11 +30,11 @@ _GUILTY = 2  # strikes: two for a crash in the call's own thread, one for an une
 class IsolatedChannel:
     isolated = True
 
-    def __init__(self, spec: PluginSpec, timeout: float, *, fork: bool = False) -> None:
-        self._spec = spec
+    def __init__(self, launch: Launch, timeout: float, *, fork: bool = False) -> None:
+        self._spec = launch.spec
         self._timeout = timeout
         self._gate = Gate()
-        self._supervisor = Supervisor(Launch.now(spec), timeout, fork=fork)
+        self._supervisor = Supervisor(launch, timeout, fork=fork)
         self._quarantine = Quarantine(self._supervisor, timeout)
         self._sampler_numbers = itertools.count()
         self._dropped: collections.deque[tuple[Ref, int]] = collections.deque()

@@ -36,15 +36,16 @@ class Launch(NamedTuple):
     environment: Mapping[str, str]
     folder: str | None
     path: Sequence[str]
+    reap: bool
 
     @classmethod
-    def now(cls, spec: PluginSpec) -> Launch:
+    def now(cls, spec: PluginSpec, reap: bool) -> Launch:
         folder = None
         with contextlib.suppress(OSError):
             folder = os.getcwd()
         # A simulator keeps its timeline across restarts by GPUHAL_OPENED_AT.
         environment = {**os.environ, "GPUHAL_OPENED_AT": repr(time.time())}
-        return cls(spec, environment, folder, [str(entry) for entry in sys.path])
+        return cls(spec, environment, folder, [str(entry) for entry in sys.path], reap)
 
 
 class _Connection(Wire):
@@ -126,6 +127,7 @@ class _Process:
         self.idle: list[_Connection] = []
         self.status: int | None = None
         self._popen: Any = None
+        self._reap = launch.reap
         self._lock = threading.Lock()
         theirs = their_control.fileno(), their_lifeline, self.crash_report
         try:
@@ -169,8 +171,8 @@ class _Process:
         finally:
             os._exit(1)
 
-    def reaped(self, timeout_seconds: float) -> bool:
-        deadline, pause = time.monotonic() + timeout_seconds, 0.0002
+    def reaped(self, timeout: float) -> bool:
+        deadline, pause = time.monotonic() + timeout, 0.0002
         while self._poll() is None and time.monotonic() < deadline:
             time.sleep(pause := min(pause * 1.5, 0.01))
         return self.status is not None
@@ -192,7 +194,7 @@ class _Process:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
         self.release()
-        self.reaped(0.25)  # one in uninterruptible sleep cannot be waited for
+        self.reaped(0.25 if self._reap else 0)  # one in uninterruptible sleep cannot be waited for
 
     def release(self) -> None:
         self.control.close()

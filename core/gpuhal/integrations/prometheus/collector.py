@@ -26,6 +26,7 @@ from gpuhal.model.snapshot import DeviceSnapshot, Snapshot, identity_fields
 
 DEFAULT_METRICS = (
     *(spec.name for spec in METRICS.values() if spec.cheap),
+    "pcie_replays_count",
     "sm_active_ratio",
     "sm_occupancy_ratio",
     "tensor_active_ratio",

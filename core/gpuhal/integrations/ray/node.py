@@ -50,7 +50,7 @@ def node_options(host: Host, *, allow: Iterable[int | str] | None = None) -> Nod
     snapshot = host.snapshot()
     usable, left_out = [], {}
     for chip in snapshot.devices:
-        for device in chip.partitions or [chip]:
+        for device in chip.partitions if chip.partitioned else [chip]:
             if failed := [it for it in (chip, device) if it.health.state is HealthState.FAILED]:
                 messages = (finding.message for finding in failed[0].health.findings)
                 left_out[device.id] = "; ".join(messages) or "it has failed"

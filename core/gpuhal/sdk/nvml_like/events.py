@@ -43,15 +43,15 @@ class NvmlLikeEvents(EventQueue):
     def supported(self) -> frozenset[EventKind]:
         return frozenset(kind for bit, kind in _KINDS.items() if bit & self._offered_bits())
 
-    def wait(self, timeout_seconds: float | None = None) -> Event | None:
+    def wait(self, timeout: float | None = None) -> Event | None:
         self._wanted = _ALL
         self.subscribe()
-        return super().wait(timeout_seconds)
+        return super().wait(timeout)
 
-    def poll(self, timeout_seconds: float) -> Event | None:
+    def poll(self, timeout: float) -> Event | None:
         self.subscribe()
         try:
-            data = self._once(_WAIT, self._set, Out(EventData), math.ceil(timeout_seconds * 1000))
+            data = self._once(_WAIT, self._set, Out(EventData), math.ceil(timeout * 1000))
         except DeviceTimeout:
             return None
         except GpuHalError as error:

@@ -71,4 +71,5 @@ def _check(devices: list[DeviceSnapshot]) -> None:
 
 def _recorded(device: DeviceSnapshot) -> RecordedDevice:
     slices = tuple(RecordedDevice(snapshot=each, judged=True) for each in device.partitions)
-    return RecordedDevice(snapshot=device, judged=True, partitions=slices)
+    details = {"partition_mode": True} if device.partitioned else {}
+    return RecordedDevice(snapshot=device, judged=True, partitions=slices, details=details)

@@ -1,0 +1,54 @@
+"""Which device a key names, among live devices or in a snapshot."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeVar
+
+from gpuhal.model.errors import NoSuchDevice
+from gpuhal.model.pci import PciAddress
+from gpuhal.model.records import DeviceInfo
+
+DeviceKey = int | str | PciAddress
+
+
+class _HasInfo(Protocol):
+    @property
+    def info(self) -> DeviceInfo: ...
+
+
+D = TypeVar("D", bound=_HasInfo)
+
+
+def find_device(key: DeviceKey, chips: Sequence[D], partitions: Callable[[], Iterable[D]]) -> D:
+    """By position, id, UUID, PCI address or unique prefix of an id.
+
+    `partitions` is called only if no chip matches.
+    """
+    if isinstance(key, bool) or not isinstance(key, DeviceKey):
+        raise TypeError(f"a device is named by an int, a str or a PciAddress, not {key!r}")
+    if isinstance(key, int):
+        found = [chip for chip in chips if chip.info.index == key]
+    else:
+        found = _matching(str(key), chips) or _matching(str(key), partitions())
+    if len(found) > 1:
+        ids = ", ".join(device.info.id for device in found[:3])
+        raise NoSuchDevice(f"{str(key)!r} is ambiguous: it matches {len(found)} ({ids}...)")
+    if not found:
+        raise NoSuchDevice(f"no device is {str(key)!r}; this machine has {len(chips)}")
+    return found[0]
+
+
+def _matching(key: str, devices: Iterable[D]) -> list[D]:
+    address, identified = None, [(device, device.info) for device in devices]
+    with contextlib.suppress(ValueError):
+        address = PciAddress.parse(key)
+    tests: tuple[Callable[[DeviceInfo], object], ...] = (
+        lambda info: info.id == key,
+        lambda info: info.uuid == key,
+        lambda info: address and info.pci_address == address,
+        lambda info: key and info.id.casefold().startswith(key.casefold()),
+    )
+    matches = ([device for device, info in identified if test(info)] for test in tests)
+    return next(filter(None, matches), [])
