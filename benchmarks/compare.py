@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import ctypes
 import os
+import random
 import re
 import shutil
 import statistics
@@ -94,10 +95,10 @@ def looped(work):
 
 
 def race(contenders, *, rounds, times=1, pause=0.0):
-    """The median seconds for one piece of work. They take turns, so that drift hits all alike."""
-    seconds = {name: [] for name in contenders}
+    """The median seconds for one piece of work. They take turns, in a new order each round."""
+    seconds, orders = {name: [] for name in contenders}, random.Random(0)
     for round_number in range(rounds + 1):
-        for name, repeat in contenders.items():
+        for name, repeat in orders.sample(list(contenders.items()), len(contenders)):
             if pause:
                 time.sleep(pause)
             start = time.perf_counter()
@@ -179,7 +180,7 @@ def sample(host, handle, folder):
             "gpuhal, isolated": by_gpuhal(isolated, SIX),
         }
         contenders = {"C": plain_c(folder)} | {name: looped(it) for name, it in work.items()}
-        report("Six values, tight loop", race(contenders, rounds=60, times=300), "C")
+        report("Six values, tight loop", race(contenders, rounds=100, times=300), "C")
         report("Six values, 250 ms apart", race(contenders, rounds=15, pause=0.25), "C")
 
 
@@ -228,7 +229,7 @@ def command(host, handle, folder):
 
     lines = ("nvitop -1", "gpuhal list", "gpuhal list --in-process", "nvidia-smi")
     contenders = {line: run for line in lines if (run := launcher(*line.split()))}
-    report("Whole process", race(contenders, rounds=15), "nvitop -1")
+    report("Whole process", race(contenders, rounds=25), "nvitop -1")
 
 
 def scale(folder):
