@@ -91,3 +91,8 @@ def test_a_refusal_names_the_nearest_node():
     assert refusal.value.short_by == 2
     with pytest.raises(Unsatisfiable, match="no node answered"):
         fleet(DEAD).place(Request(count=1))
+
+
+def test_a_position_cannot_say_which_nodes_device_is_busy():
+    with pytest.raises(ValueError, match="busy takes ids"):
+        Fleet([]).place(Request(), busy=[0])

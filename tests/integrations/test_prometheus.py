@@ -14,7 +14,7 @@ import gpuhal
 from gpuhal.integrations.prometheus import Collector, serving
 from support.command import GPUHAL, run_gpuhal
 from support.nodes import machine, replayed
-from support.sandbox import wait_for
+from support.waiting import until
 
 
 class Page:
@@ -84,7 +84,7 @@ def test_a_rate_appears_with_the_second_scrape(toy):
         assert not first.find("gpuhal_pcie_receive_bytes_per_second")
         assert first.value("gpuhal_device_missing_readings", gpu="0", reason="no_data") == 1
         assert len(first.find("gpuhal_toy_pid")) == 4
-        wait_for(lambda: collect(collector).find("gpuhal_pcie_receive_bytes_per_second"))
+        until(lambda: collect(collector).find("gpuhal_pcie_receive_bytes_per_second"))
 
 
 def test_names_follow_prometheus_conventions(tmp_path):
@@ -198,18 +198,18 @@ def test_the_health_of_devices_and_plugins_is_a_metric(toy, tmp_path):
 def test_the_server_outlives_a_hung_device_and_sees_it_return(toy, tmp_path):
     with server("-p", toy, "--timeout", "600", "--read-timeout", "2") as url:
         assert url.startswith("http://127.0.0.1:")
-        wait_for(lambda: len(scrape(url).find("gpuhal_power_watts")) == 4)
+        until(lambda: len(scrape(url).find("gpuhal_power_watts")) == 4)
         (tmp_path / "power.1").write_text("hang")
-        page = wait_for(lambda: (it := scrape(url)).value("gpuhal_read_complete") and it)
+        page = until(lambda: (it := scrape(url)).value("gpuhal_read_complete") and it)
         assert page.by_gpu("gpuhal_device_health", state="failed") == {0: 0, 1: 1, 2: 0, 3: 0}
         assert sorted(page.by_gpu("gpuhal_power_watts")) == [0, 2, 3]
         (tmp_path / "power.1").unlink()
-        wait_for(lambda: scrape(url).by_gpu("gpuhal_device_health", state="ok")[1])
+        until(lambda: scrape(url).by_gpu("gpuhal_device_health", state="ok")[1])
 
 
 def test_scrapes_share_one_read_and_get_no_stale_values_while_it_hangs(toy, tmp_path):
     with gpuhal.open(toy) as host, serving(Collector(host, timeout=0.1), port=0) as url:
-        wait_for(lambda: scrape(url).find("gpuhal_power_watts"))
+        until(lambda: scrape(url).find("gpuhal_power_watts"))
         (tmp_path / "power.0").write_text("note the call")
         (tmp_path / "power.1").write_text("hang")
         try:
@@ -220,10 +220,10 @@ def test_scrapes_share_one_read_and_get_no_stale_values_while_it_hangs(toy, tmp_
                 assert page.value("gpuhal_plugin_up") == 0
                 assert sum(page.by_gpu("gpuhal_device_health", state="unknown").values()) == 4
                 assert not page.find("gpuhal_power_watts")
-            calls = wait_for((tmp_path / "log").read_text)
+            calls = until((tmp_path / "log").read_text)
         finally:
             (tmp_path / "power.1").unlink()
-        wait_for(lambda: scrape(url).find("gpuhal_power_watts"))
+        until(lambda: scrape(url).find("gpuhal_power_watts"))
     with gpuhal.open(toy) as host:
         (tmp_path / "log").unlink()
         host.snapshot()
@@ -235,7 +235,6 @@ def test_scrapes_share_one_read_and_get_no_stale_values_while_it_hangs(toy, tmp_
     [
         (["--metrics", "power_wats"], "did you mean 'power_watts'"),
         (["--port", "70000"], "a port is 0 to 65535"),
-        (["--read-timeout", "0"], "more than 0 seconds"),
         ([], "cannot listen on 127.0.0.1"),
     ],
 )

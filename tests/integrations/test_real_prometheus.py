@@ -6,7 +6,8 @@ import pytest
 import gpuhal
 from support.command import GPUHAL
 from support.nodes import machine, replayed
-from support.sandbox import sandbox, wait_for
+from support.sandbox import sandbox
+from support.waiting import until
 
 pytestmark = pytest.mark.integration
 
@@ -48,7 +49,7 @@ def test_promtool_finds_every_metric_clean(box):
     plugin = replayed(everything, box.folder / "node.json")
     simulated = [f"--plugin=mock:{it}" for it in ("dgx-h100", "a100-mig", "iluvatar-bi150")]
     box.start(*GPUHAL, "serve", "-p", plugin, *simulated, "--all-metrics")
-    page = wait_for(lambda: fetch(box))
+    page = until(lambda: fetch(box))
     readings = [line for line in page.splitlines() if 'id="GPU-a0"' in line]
     assert sum(not line.startswith("gpuhal_device_") for line in readings) == len(gpuhal.METRICS)
     (box.folder / "page").write_text(page)
@@ -67,7 +68,7 @@ def test_the_dashboards_queries_work_for_another_vendor(box):
     plugin = replayed(machine(2, metrics=metrics), box.folder / "node.json")
     box.start(*GPUHAL, "-p", plugin, "serve", "--dcgm-names")
     start_prometheus(box, "1s")
-    assert wait_for(lambda: query(box, "DCGM_FI_DEV_GPU_TEMP")) == {"0": 41, "1": 41}
+    assert until(lambda: query(box, "DCGM_FI_DEV_GPU_TEMP")) == {"0": 41, "1": 41}
     picked = '{instance=~"127.0.0.1:9400", gpu=~"1"}'
     values = [query(box, f"DCGM_FI_DEV_{field}{picked}")["1"] for field in DASHBOARD]
     assert values == [41, 80, 1500, 50, 1024]
@@ -76,10 +77,10 @@ def test_the_dashboards_queries_work_for_another_vendor(box):
 
 def test_no_scrape_fails_while_a_driver_hangs(box, toy, tmp_path):
     box.start(*GPUHAL, "-p", toy, "serve", env={"PYTHONPATH": str(tmp_path / "site")})
-    wait_for(lambda: fetch(box))
+    until(lambda: fetch(box))
     (tmp_path / "power.1").write_text("hang")
     start_prometheus(box, "10s")  # which leaves it the default timeout
-    failed = wait_for(lambda: query(box, 'gpuhal_device_health{state="failed"} == 1'))
+    failed = until(lambda: query(box, 'gpuhal_device_health{state="failed"} == 1'))
     assert failed == {"1": 1}
     assert query(box, "gpuhal_power_watts") == {"0": 71.5, "2": 73.5, "3": 74.5}
     assert query(box, "min_over_time(up[1h])", by="job") == {"gpu": 1}

@@ -11,7 +11,8 @@ import gpuhal
 from support import ray_cluster
 from support.command import GPUHAL
 from support.nodes import machine, replayed
-from support.sandbox import sandbox, wait_for
+from support.sandbox import sandbox
+from support.waiting import until
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(600)]
 
@@ -28,7 +29,7 @@ def start_cluster(box, plugins):
     """Gives the raylets' pids. The sandbox's programs find the cluster through RAY_ADDRESS."""
     process = box.start(sys.executable, ray_cluster.__file__, json.dumps(plugins))
     written = box.folder / "cluster.json"
-    wait_for(lambda: written.exists() or process.poll() is not None, 300)
+    until(lambda: written.exists() or process.poll() is not None, 300)
     cluster = json.loads(written.read_text())
     box.env["RAY_ADDRESS"] = cluster["address"]
     return cluster["raylets"]

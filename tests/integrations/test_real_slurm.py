@@ -6,7 +6,8 @@ import pytest
 
 from support.command import GPUHAL
 from support.nodes import LOST, machine, replayed, two_sockets
-from support.sandbox import sandbox, wait_for
+from support.sandbox import sandbox
+from support.waiting import until
 
 pytestmark = pytest.mark.integration
 
@@ -59,10 +60,10 @@ def start_slurm(box, snapshot, *options, more=""):
     box.run("mungekey", "-c", "-k", folder / "munge.key")
     own = [f"--{it}-file={folder}/munge.{it}" for it in ("key", "pid", "seed")]
     box.start("munged", "-F", f"--socket={folder}/munge.socket", *own)
-    wait_for((folder / "munge.socket").exists)
+    until((folder / "munge.socket").exists)
     box.start("slurmctld", "-D", "-i")
     box.start("slurmd", "-D", "-N", "n1")
-    wait_for(lambda: node_state(box).startswith("idle "))
+    until(lambda: node_state(box).startswith("idle "))
 
 
 def devices_of_a_job(box, gres):
@@ -91,9 +92,9 @@ def test_the_manuals_node_check_drains_a_node_whose_device_is_lost(box):
     )
     check.chmod(0o755)
     start_slurm(box, machine(), more=f"HealthCheckProgram={check}\nHealthCheckInterval=3\n")
-    wait_for((box.folder / "checked").exists)
+    until((box.folder / "checked").exists)
     assert node_state(box).startswith("idle ")
     replayed(machine(changes={2: {"health": LOST}}), box.folder / "sick.json")
     (box.folder / "sick.json").replace(box.folder / "node.json")
-    state = wait_for(lambda: (it := node_state(box)).startswith("drained") and it)
+    state = until(lambda: (it := node_state(box)).startswith("drained") and it)
     assert re.match(r"drained gpuhal: .*\b2\b.*lost", state)

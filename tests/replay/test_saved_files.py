@@ -110,3 +110,11 @@ def test_long_runs_do_not_stall_a_parser(tmp_path, filler):
     assert refusal(save(tmp_path, f"{run}?"))
     assert refusal(save(tmp_path, f"GPU0 GPU1\nGPU0 X {run}?"))
     assert refusal(save(tmp_path, f"<nvidia_smi_log><{run}</nvidia_smi_log>"))
+
+
+@pytest.mark.parametrize("uuid", ["GPU-1,GPU-2", "GPU-\0", "GPU-\x1b[2J", "GPU-\ud800"])
+def test_a_uuid_that_no_variable_can_hold_confines_no_job(tmp_path, uuid):
+    snapshot = {**json.loads(snapshot_of(0)), "devices": [{"uuid": uuid, "vendor": "nvidia"}]}
+    path = save(tmp_path, json.dumps(snapshot))
+    with gpuhal.open(f"mock:{path}") as host, pytest.raises(gpuhal.NotSupported):
+        host.environment([0])

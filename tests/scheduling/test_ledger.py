@@ -23,7 +23,8 @@ from gpuhal.scheduling import (
     revoke_lease,
 )
 from support.command import run_gpuhal
-from support.machines import GIB, indices, machine, until
+from support.machines import GIB, indices, machine
+from support.waiting import until
 
 HERE = Path(__file__).parent
 HOLD = """if True:

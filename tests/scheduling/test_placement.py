@@ -261,3 +261,29 @@ def test_a_senseless_request_is_an_error(fields):
 def test_one_id_is_not_taken_for_a_list_of_letters():
     with pytest.raises(ValueError, match="list of devices"):
         place(machine(1), Request(), busy="GPU-0")
+
+
+@pytest.mark.parametrize("key", [0, "GPU-a", "10:00.0", gpu(0, uuid="GPU-a0")])
+def test_a_taken_device_is_taken_by_any_of_its_names(key):
+    snapshot = machine([gpu(0, uuid="GPU-a0"), gpu(1, uuid="GPU-b1")])
+    assert indices(place(snapshot, Request(), busy=[key])) == [1]
+    assert indices(place(snapshot, Request(), promised={getattr(key, "id", key): 1})) == [1]
+
+
+def test_a_busy_device_may_have_gone_but_may_not_be_in_doubt():
+    assert indices(place(machine(2), Request(), busy=["GPU-gone"])) == [0]
+    for key in ("GPU-", 2):
+        with pytest.raises(gpuhal.NoSuchDevice):
+            place(machine(2), Request(), busy=[key])
+
+
+def test_a_device_that_is_listed_twice_is_not_handed_out_twice():
+    with pytest.raises(ValueError, match="2 devices of the snapshot have the id 'GPU-0'"):
+        place(machine([gpu(0), gpu(0)]), Request(2))
+
+
+def test_the_wrong_kind_of_argument_is_named():
+    with gpuhal.open("mock") as host, pytest.raises(TypeError, match=r"host\.snapshot"):
+        place(host, Request())
+    with pytest.raises(TypeError, match="expected a Request"):
+        place(machine(2), 2)

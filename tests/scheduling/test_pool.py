@@ -10,7 +10,8 @@ import gpuhal
 from gpuhal import Process
 from gpuhal.scheduling import Pool, Request, Unsatisfiable
 from support import stand_ins
-from support.machines import GIB, gpu, ids, indices, machine, partition, until
+from support.machines import GIB, gpu, ids, indices, machine, partition
+from support.waiting import until
 
 UNSEEN_PID = 2**31 - 1
 

@@ -13,9 +13,10 @@ import pytest
 
 import gpuhal
 from gpuhal.scheduling import Pool, Request, read_leases
-from gpuhal.scheduling.request import parse_size
+from gpuhal.scheduling.sizes import parse_size
 from support.command import GPUHAL, run_gpuhal
-from support.machines import gpu, machine, until
+from support.machines import gpu, machine
+from support.waiting import until
 
 PLUGIN = "mock:dgx-h100"
 SHOW = ["printenv", "CUDA_VISIBLE_DEVICES"]
@@ -222,3 +223,45 @@ def test_the_lease_lasts_as_long_as_the_job_though_the_wrapper_is_killed(ledger)
         assert lease["holders"][-1]["pid"] == job
         wrapper.stdin.close()
         until(lambda: not read_leases(ledger))
+
+
+def test_devices_are_named_as_for_any_other_command(host):
+    both = f"{host.devices[2].info.id},{host.devices[5].info.id}\n"
+    assert run("-d", "2,5", "--wait-timeout", "5m", "--", *SHOW).stdout == both
+    with gpuhal.open("mock:a100-mig") as split:
+        slice_ = split.devices[1].partitions()[2].info.id
+    assert run("-d", "1/2", "--", *SHOW, plugin="mock:a100-mig").stdout == f"{slice_}\n"
+    assert run("-d", "8", "--", *SHOW).returncode == 2
+
+
+def test_a_partitioned_chip_is_refused_as_that():
+    done = run("-d", "0", "--", *SHOW, plugin="mock:a100-mig")
+    assert done.returncode == 1
+    assert done.stderr.endswith("is split into partitions\n")
+
+
+def test_with_no_device_it_says_where_to_look(install_plugin):
+    source = """
+        from gpuhal import sdk
+
+        @sdk.hookimpl
+        def gpuhal_describe():
+            return sdk.PluginInfo(vendor="bare", api=(1, 0))
+
+        @sdk.hookimpl
+        def gpuhal_open(argument):
+            return sdk.BaseBackend([])
+    """
+    done = run("--", *SHOW, plugin=install_plugin("bare", source))
+    assert done.returncode == 1
+    assert "gpuhal doctor" in done.stderr
+
+
+def test_a_person_is_told_that_the_devices_are_simulated():
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as errors:
+        done = run("--", "sh", "-c", "echo end >&2", capture_output=False, stderr=errors)
+        text = b""
+        while done.returncode == 0 and b"end" not in text:
+            text += shown.read(4096)
+    assert b"Simulated, not real hardware: GPU 0." in text

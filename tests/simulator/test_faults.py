@@ -11,18 +11,12 @@ import pytest
 
 import gpuhal
 from support.command import run_gpuhal
+from support.waiting import until
 
 
 @pytest.fixture
 def machine(simulate_gpus):
     return simulate_gpus("dgx1-v100")
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def states(host):
@@ -183,7 +177,7 @@ def test_an_isolated_host_outlives_a_hang(machine):
     assert [it.health.state for it in snapshot.devices] == only(1, "failed")
     assert snapshot.devices[1].missing["power_watts"] == "timeout"
     machine.recover()
-    eventually(lambda: states(host) == only(1, "ok"))
+    until(lambda: states(host) == only(1, "ok"))
 
 
 def test_a_crash_is_a_real_segfault(machine):
@@ -210,7 +204,7 @@ def test_a_restarted_worker_finds_the_machine_as_it_was(machine):
     assert during[:5] == before[:5]
     assert gpu.events.wait(0) is None
     machine.recover(5)
-    eventually(lambda: host.snapshot().devices == before)
+    until(lambda: host.snapshot().devices == before)
 
 
 def test_a_hang_at_start_up(machine):

@@ -187,3 +187,21 @@ def test_the_manuals_profiles_open_and_it_names_every_key(tmp_path):
     assert counts == [8, 640]
     words = {*FAULTS, *FEATURES, *GROUP_KEYS, *MODELS, *PROFILES, *WORKLOADS}
     assert {word for word in words if f"`{word}`" not in page} == set()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_a_profile_may_be_saved_as_a_recording_may(tmp_path, encoding):
+    (tmp_path / "saved").write_text('[[devices]]\nmodel = "h100"\nname = "Café"\n', encoding)
+    with gpuhal.open(f"mock:{tmp_path}/saved") as host:
+        assert host.devices[0].info.name == "Café"
+
+
+def test_a_device_is_named_as_for_a_host(simulate_gpus):
+    machine = simulate_gpus("dgx-h100")
+    devices = machine.open().devices
+    machine.lose(devices[1].info.id[:12].lower())
+    machine.lose(devices[3].info.pci_address)
+    machine.lose(str(devices[5].info.pci_address).removeprefix("0000:"))
+    with pytest.raises(ValueError, match="more than one device"):
+        machine.lose("GPU-")
+    assert [it.info.index for it in devices if it.health().state == "failed"] == [1, 3, 5]

@@ -128,3 +128,15 @@ def test_shared_memory_and_processes_of_unknown_size(simulate_gpus, tmp_path):
     assert device.memory_shared
     assert device.processes[0].memory_bytes is None
     assert device.missing["power_watts"] == "not_supported"
+
+
+def test_a_copy_stays_within_a_vendor_as_on_real_cards(simulate_gpus):
+    devices = simulate_gpus("mixed").open().devices
+    runtime, found = devices[0].runtime, bytearray(4)
+    own, peer, foreign = (devices[n].runtime.allocate(4) for n in (0, 1, 4))
+    runtime.copy(own, b"data")
+    runtime.copy(peer, own)
+    runtime.copy(found, peer)
+    assert found == b"data"
+    with pytest.raises(ValueError, match="another vendor"):
+        runtime.copy(foreign, own)

@@ -1,6 +1,5 @@
-"""Small snapshots, and a way to wait, for the tests of scheduling."""
+"""Small snapshots for the tests of scheduling."""
 
-import time
 from datetime import datetime, timezone
 from itertools import combinations
 
@@ -52,12 +51,3 @@ def indices(devices):
 
 def ids(devices):
     return [device.id for device in devices]
-
-
-def until(condition, seconds=90):
-    """The condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.01)
-    return value

@@ -9,7 +9,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 PACKAGES = {
@@ -29,15 +28,6 @@ _POLICY, _FORBIDDEN = Path("/usr/sbin/policy-rc.d"), 101
 # and ends, and the namespace with it, when the tests' end of its input closes.
 _INIT = "ip link set lo up && ip addr add 127.0.0.2/8 dev lo && echo ready && cat; exit"
 _UNSHARE = ["unshare", "-n", "-p", "-f", "--mount-proc", "--kill-child"]
-
-
-def wait_for(condition, seconds=90):
-    """The first true value that `condition` gives."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {seconds} s in vain"
-        time.sleep(0.1)
-    return value
 
 
 @contextlib.contextmanager

@@ -12,15 +12,22 @@ WINDOW_SECONDS = 0.25  # profiling counters need more than 0.1 s between two sam
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
 
 
-def seconds(text: str) -> float:
+def _in_seconds(text: str) -> float:
     suffix = next(suffix for suffix in _SECONDS_IN if text.endswith(suffix))
     try:
-        value = float(text.removesuffix(suffix)) * _SECONDS_IN[suffix]
+        return float(text.removesuffix(suffix)) * _SECONDS_IN[suffix]
     except ValueError:
-        value = math.nan
-    if not 1e-6 <= value < 1e9:
+        return math.nan
+
+
+def seconds(text: str) -> float:
+    if not 1e-6 <= (value := _in_seconds(text)) < 1e9:
         raise argparse.ArgumentTypeError(f"{text!r} is not a time above 0, as 2, 0.5, 100ms or 5m")
     return value
+
+
+def seconds_or_zero(text: str) -> float:
+    return 0 if _in_seconds(text) == 0 else seconds(text)
 
 
 def count(text: str) -> int:

@@ -6,9 +6,9 @@ import argparse
 import json
 import shlex
 
-from gpuhal.cli._host import open_from
+from gpuhal.cli._destination import add_output_option, deliver
+from gpuhal.cli._host import open_from, plugin_troubles, simulated_note
 from gpuhal.cli._output import message
-from gpuhal.host.files import write_atomically
 from gpuhal.model import codec
 
 
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("slurm", "ray"),
         help="slurm: gres.conf; ray: the shell variables to start a node with",
     )
-    parser.add_argument("-o", "--output", metavar="FILE", help="write to this file, atomically")
+    add_output_option(parser)
     parser.add_argument("--json", action="store_true", help="write JSON instead")
     slurm = parser.add_argument_group("for slurm")
     slurm.add_argument("--node", metavar="NAME", help="start each line with NodeName=NAME")
@@ -35,10 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     record, text = _slurm(arguments) if arguments.scheduler == "slurm" else _ray(arguments)
     if arguments.json:
         text = json.dumps(codec.encode(record), indent=2) + "\n"
-    if arguments.output in (None, "-"):
-        print(text, end="")
-    else:
-        write_atomically(arguments.output, text)
+    deliver(arguments, text)
     return 0
 
 
@@ -47,6 +44,8 @@ def _slurm(arguments: argparse.Namespace) -> tuple[object, str]:
 
     with open_from(arguments) as host:
         snapshot = host.snapshot()
+    for trouble in plugin_troubles(host):
+        message(trouble)
     conf = gres_conf(
         snapshot,
         node=arguments.node,
@@ -66,6 +65,9 @@ def _ray(arguments: argparse.Namespace) -> tuple[object, str]:
         raise ValueError("--node, --type, --files and --no-cores are for slurm only")
     with open_from(arguments) as host:
         node = node_options(host)
+        simulated = simulated_note(device.info for device in host.devices)
+    for remark in filter(None, [*plugin_troubles(host), simulated]):
+        message(remark)
     for device, why in node.left_out.items():
         message(f"{device} is left out: {why}")
     if not node.devices:

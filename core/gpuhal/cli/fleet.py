@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gpuhal.cli._output import message, note, print_json, printable, table, verdict
+from gpuhal.cli._pace import seconds
+from gpuhal.cli._request import add_request_options, request_from
 from gpuhal.integrations.ray import Fleet, NodeReport, connected, gather
 from gpuhal.integrations.ray.fleet import CHECKS
 from gpuhal.scheduling import Request
-from gpuhal.scheduling.request import parse_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,22 +32,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--wait",
-        type=float,
+        type=seconds,
         metavar="SECONDS",
         help="how long a live node may take (default: enough for its drivers to time out first)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every snapshot")
-    job = parser.add_argument_group("for place")
-    job.add_argument("-n", "--count", type=int, help="how many devices (default: 1)")
-    job.add_argument("--memory", metavar="SIZE", help="free memory on each, as in 20GiB")
+    add_request_options(parser, "for place")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.task != "place" and (arguments.count is not None or arguments.memory):
-        raise ValueError("--count and --memory are for place only")
+    request = request_from(arguments)
+    if arguments.task != "place" and (arguments.count or request != Request()):
+        raise ValueError("--count, --memory and the other needs of a job are for place only")
     if arguments.in_process:
         raise ValueError("the nodes' drivers always run in workers: leave out --in-process")
-    request = Request(arguments.count, memory_bytes=parse_size(arguments.memory or "0"))
     # Ray prints the cluster's warnings, such as a node's death, to standard output.
     with contextlib.redirect_stdout(sys.stderr), connected(arguments.address):
         fleet = gather(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpuhal.cli import _host, _pace
 from gpuhal.cli._output import message, note, print_json, printable, table, verdict
-from gpuhal.host.diagnosis import node_problems
+from gpuhal.host.node_check import node_problems
 from gpuhal.model.enums import Action, Severity
 from gpuhal.model.errors import PluginError, unknown_name
 from gpuhal.model.health import FINDINGS, Finding, Health, HealthOverrides

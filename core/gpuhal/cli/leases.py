@@ -14,7 +14,7 @@ from pathlib import Path
 from gpuhal.cli._output import message, print_json, table
 from gpuhal.scheduling import LeaseRecord, default_ledger, read_leases, revoke_lease
 from gpuhal.scheduling.holders import is_local
-from gpuhal.scheduling.request import size_text
+from gpuhal.scheduling.sizes import size_text
 
 _COMMAND_WIDTH = 22
 

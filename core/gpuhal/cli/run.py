@@ -8,12 +8,14 @@ import shlex
 import sys
 from pathlib import Path
 
-from gpuhal.cli._host import open_from
+from attrs import evolve
+
+from gpuhal.cli import _host, _pace
 from gpuhal.cli._output import message
-from gpuhal.scheduling import Lease, LedgerError, Pool, Request, Unsatisfiable, default_ledger
+from gpuhal.cli._request import add_request_options, request_from
+from gpuhal.scheduling import Lease, LedgerError, Pool, Unsatisfiable, default_ledger
 from gpuhal.scheduling.job import end_as, run_job
 from gpuhal.scheduling.location import is_private
-from gpuhal.scheduling.request import parse_size
 from gpuhal.scheduling.visibility import allowed_by
 
 _LABEL_LENGTH = 200
@@ -25,23 +27,23 @@ _WHY_NOT_ALLOWED = (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-n COUNT] [--memory SIZE] [--wait] [OPTION]... -- COMMAND..."
+    add_request_options(parser, "what the job needs")
     add = parser.add_argument
-    add("-n", "--count", type=int, help="how many devices (default: 1)")
-    add("--memory", default="0", metavar="SIZE", help="free memory on each, such as 20GiB")
     add("--shared", action="store_true", help="let other --shared jobs use the same devices")
-    add("--vendor", help="only this vendor's devices")
-    add("--model", help="only devices with these words in their name")
-    add("--profile", help="only a partition of this profile, such as 1g.10gb")
-    add("--numa-node", type=int, metavar="N", help="only devices on this NUMA node")
     add(
         "-d",
         "--device",
         action="append",
         default=[],
-        help="include this device: its position, id or PCI address; repeatable",
+        help="include this device, named as in `gpuhal list`; repeatable, or with commas",
     )
     add("--wait", action="store_true", help="queue until the devices are free")
-    add("--wait-timeout", type=float, metavar="SECONDS", help="queue, for at most this long")
+    add(
+        "--wait-timeout",
+        type=_pace.seconds_or_zero,
+        metavar="SECONDS",
+        help="queue, for at most this long",
+    )
     add("--ledger", type=Path, metavar="FILE", help="the ledger (default: see gpuhal leases)")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="run as it is, with no shell")
 
@@ -52,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not command:
         raise ValueError("name the command to run, as in: gpuhal run -n 2 -- python train.py")
     lease = _acquire(arguments, shlex.join(command)[:_LABEL_LENGTH])
+    if sys.stderr.isatty() and (simulated := _host.simulated_note(lease.devices)):
+        message(simulated)
     try:
         code = run_job(lease, command, message)
     finally:
@@ -63,20 +67,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _acquire(arguments: argparse.Namespace, label: str) -> Lease:
-    request = Request(
-        arguments.count,
-        memory_bytes=parse_size(arguments.memory),
-        exclusive=not arguments.shared,
-        vendor=arguments.vendor,
-        model=arguments.model,
-        partition_profile=arguments.profile,
-        numa_node=arguments.numa_node,
-        include=[int(key) if key.isdecimal() else key for key in arguments.device],
-    )
-    if arguments.wait_timeout is not None and not arguments.wait_timeout >= 0:
-        raise ValueError(f"--wait-timeout is 0 seconds or more, not {arguments.wait_timeout}")
+    request = request_from(arguments)
     ledger = arguments.ledger or default_ledger()
-    with open_from(arguments) as host:  # closed before the job starts
+    with _host.open_from(arguments) as host:  # closed before the job starts
+        _host.explain_absences(host)
+        keys = _host.device_keys(arguments)
+        include = [it.info.id for it in _host.chosen_devices(host, keys)] if keys else []
+        request = evolve(
+            request, count=arguments.count, exclusive=not arguments.shared, include=include
+        )
         pool = Pool(host, ledger, allow=allowed_by(os.environ, host))
         if not arguments.ledger and sys.stderr.isatty() and is_private(ledger):
             message("other users' jobs do not see this lease: see `gpuhal leases --help`")

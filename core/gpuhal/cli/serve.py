@@ -10,6 +10,7 @@ import time
 from gpuhal.cli._host import explain_absences, open_from
 from gpuhal.cli._metrics import chosen_metrics
 from gpuhal.cli._output import message
+from gpuhal.cli._pace import seconds
 from gpuhal.integrations.prometheus.collector import (
     DEFAULT_ADDRESS,
     DEFAULT_PORT,
@@ -39,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--read-timeout",
-        type=float,
+        type=seconds,
         default=DEFAULT_TIMEOUT_SECONDS,
         metavar="SECONDS",
         help="how long a scrape waits for a device (default: %(default)s)",

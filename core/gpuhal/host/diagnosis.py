@@ -1,4 +1,4 @@
-"""Why a machine shows the devices that it does, and whether it is fit for work."""
+"""Why a machine shows the devices that it does."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from attrs import frozen
 
 from gpuhal.host import discovery
 from gpuhal.host.host import Host
-from gpuhal.model.enums import HealthState, PluginState, Severity
+from gpuhal.host.node_check import BROKEN_STATES
+from gpuhal.model.enums import HealthState, PluginState
 from gpuhal.model.pci import PciAddress
 from gpuhal.model.records import PluginStatus
-from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
+from gpuhal.model.snapshot import Snapshot
 from gpuhal.model.version import API_VERSION, VERSION
 from gpuhal.sdk import runner, sysfs
 
 NOT_STARTED = "not_started"
 
 _RUNNING = (PluginState.READY, PluginState.NO_DEVICES)
-_BROKEN = (PluginState.FAILED, PluginState.INCOMPATIBLE)
 
 _ADVICE = {
     PluginState.READY: "",
@@ -109,30 +109,6 @@ def diagnose(host: Host, names: Sequence[str]) -> Diagnosis:
     )
 
 
-def node_problems(
-    snapshot: Snapshot,
-    devices: Mapping[str, DeviceSnapshot],
-    *,
-    strict: bool = False,
-    expect: int | None = None,
-) -> list[str]:
-    """Short reasons to keep work off the machine, judging the `devices`, which are by label.
-
-    A broken plugin is one, since the devices that it would list cannot be vouched for.
-    """
-    problems = [f"plugin {it.name} {it.state}" for it in snapshot.plugins if it.state in _BROKEN]
-    if expect is not None and len(snapshot.devices) != expect:
-        problems.append(f"found {len(snapshot.devices)} devices, expected {expect}")
-    elif strict and not snapshot.devices:
-        problems.append("no devices")
-    for label, device in devices.items():
-        state, findings = device.health.state, device.health.findings
-        if state == HealthState.FAILED or (strict and state != HealthState.OK):
-            codes = ", ".join(it.code for it in findings if it.severity != Severity.INFO)
-            problems.append(f"GPU {label} {state} ({codes})" if codes else f"GPU {label} {state}")
-    return problems
-
-
 def _runner_in_use() -> str:
     if runner.native_module():
         return "native"
@@ -215,7 +191,7 @@ def _plugin_advice(plugin: str | None, status: PluginStatus | None, plugins_name
         return (
             f"Install the library that the {plugin} plugin looked for, or pass it to the container."
         )
-    if status.state in _BROKEN:
+    if status.state in BROKEN_STATES:
         return f"Mend the {plugin} plugin, which did not start."
     return (
         f"The {plugin} plugin runs, but its driver does not list this card. "
@@ -230,7 +206,7 @@ def _summary(snapshot: Snapshot, cards: Sequence[Card]) -> str:
         "simulated": sum(device.simulated for device in devices),
         "failed": sum(device.health.state == HealthState.FAILED for device in devices),
         "cards that no plugin serves": len(cards),
-        "broken plugins": sum(status.state in _BROKEN for status in snapshot.plugins),
+        "broken plugins": sum(status.state in BROKEN_STATES for status in snapshot.plugins),
     }
     if not any(counts.values()):
         return "No GPUs were found, and sysfs shows none. `gpuhal -p mock` simulates some."

@@ -113,7 +113,9 @@ def gres_conf(
     )
     for file, uses in collections.Counter(line.file for line in lines).items():
         if uses > 1:
-            raise NotSupported(f"{uses} devices have the file {file}: give a pattern for the files")
+            raise NotSupported(
+                f"{uses} devices have the file {file}: give a pattern for the files (--files)"
+            )
     counts = collections.Counter(line.type for line in lines)
     return GresConf(
         node=node,
@@ -153,7 +155,7 @@ def _file(device: DeviceSnapshot, pattern: str | None, index: int) -> str:
     file = pattern.replace("{index}", str(index)) if pattern else device.device_file
     if not file or not _FILE.fullmatch(file):
         problem = f"Slurm cannot read the file name {file!r}" if file else "its file is not known"
-        raise NotSupported(f"{problem}: give a pattern for the device files", device=device.id)
+        raise NotSupported(f"{problem}: give a pattern for the files (--files)", device=device.id)
     return file
 
 

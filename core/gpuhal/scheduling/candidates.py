@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from attrs import evolve, frozen
 
 from gpuhal.model.enums import HealthState
+from gpuhal.model.errors import NoSuchDevice
 from gpuhal.model.lookup import DeviceKey, find_device
 from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
 from gpuhal.scheduling.records import claim_on
@@ -46,7 +48,7 @@ def with_partitions(snapshot: Snapshot) -> Iterator[tuple[DeviceSnapshot, Device
 def candidates_of(
     snapshot: Snapshot,
     *,
-    busy: Collection[object] = (),
+    busy: Collection[str] = (),
     promised: Mapping[str, int],
     allowed: Collection[str] | None = None,
     awaited: Collection[str] = (),
@@ -90,3 +92,28 @@ def memory_of(device: DeviceSnapshot) -> tuple[int | None, int | None]:
 def find(snapshot: Snapshot, key: DeviceKey) -> DeviceSnapshot:
     chips = snapshot.devices
     return find_device(key, chips, lambda: (each for chip in chips for each in chip.partitions))
+
+
+def ids_here(snapshot: Snapshot, keys: Iterable[DeviceKey]) -> dict[DeviceKey, str]:
+    """The id that each key names. Text that names nothing may be a device that has gone."""
+    ids = {each.id for each, _ in with_partitions(snapshot)}
+    found: dict[DeviceKey, str] = {}
+    for key in keys:
+        try:
+            found[key] = str(key) if key in ids else find(snapshot, key).id
+        except NoSuchDevice:
+            if isinstance(key, int) or any(it.lower().startswith(str(key).lower()) for it in ids):
+                raise
+    return found
+
+
+def check_snapshot(snapshot: Snapshot) -> None:
+    """A host makes ids unique, but a file written by hand may not, and would overbook a device."""
+    if not isinstance(snapshot, Snapshot):
+        raise TypeError(
+            "expected a Snapshot, from host.snapshot() or Snapshot.from_json(), "
+            f"not a {type(snapshot).__name__}"
+        )
+    for id_, count in Counter(each.id for each, _ in with_partitions(snapshot)).items():
+        if count > 1:
+            raise ValueError(f"{count} devices of the snapshot have the id {id_!r}")

@@ -13,7 +13,14 @@ from gpuhal.model.enums import HealthState, LinkPath
 from gpuhal.model.lookup import DeviceKey
 from gpuhal.model.records import Link
 from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
-from gpuhal.scheduling.candidates import Candidate, candidates_of, find, memory_of
+from gpuhal.scheduling.candidates import (
+    Candidate,
+    candidates_of,
+    check_snapshot,
+    find,
+    ids_here,
+    memory_of,
+)
 from gpuhal.scheduling.request import Request, as_keys
 from gpuhal.scheduling.search import Quota, best_group
 from gpuhal.scheduling.shortlist import Demand, shortlist
@@ -74,21 +81,26 @@ def place(
     snapshot: Snapshot,
     request: Request,
     *,
-    busy: Iterable[str] = (),
+    busy: Iterable[DeviceKey] = (),
     promised: Mapping[str, int] | None = None,
     allow: Iterable[DeviceKey] | None = None,
 ) -> Placement:
     """The best devices for `request`, or `Unsatisfiable`, which says why there are none.
 
-    `busy` has the ids of devices that are taken. `promised` has those that jobs share, each with
+    `busy` has the devices that are taken. `promised` has those that jobs share, each with
     the bytes that they were promised and have not allocated yet. `allow` limits the choice.
     """
-    if any(size < 0 for size in (promised or {}).values()):
+    check_snapshot(snapshot)
+    sizes = dict(zip(as_keys(promised or ()), (promised or {}).values(), strict=True))
+    if any(size < 0 for size in sizes.values()):
         raise ValueError("promised bytes are 0 or more")
+    owed: dict[str, int] = {}
+    for key, id_ in ids_here(snapshot, sizes).items():
+        owed[id_] = owed.get(id_, 0) + sizes[key]
     candidates = candidates_of(
         snapshot,
-        busy=set(as_keys(busy)),
-        promised=promised or {},
+        busy=set(ids_here(snapshot, as_keys(busy)).values()),
+        promised=owed,
         allowed=None if allow is None else {find(snapshot, key).id for key in as_keys(allow)},
     )
     return choose(snapshot, Demand(snapshot, request), candidates)

@@ -18,7 +18,13 @@ from gpuhal.model.errors import GpuHalError, NotSupported
 from gpuhal.model.lookup import DeviceKey
 from gpuhal.model.snapshot import Snapshot
 from gpuhal.scheduling.accounting import booking_of, taken
-from gpuhal.scheduling.candidates import MEMORY_METRICS, Candidate, candidates_of, find
+from gpuhal.scheduling.candidates import (
+    MEMORY_METRICS,
+    Candidate,
+    candidates_of,
+    check_snapshot,
+    find,
+)
 from gpuhal.scheduling.holders import holder_of
 from gpuhal.scheduling.lease import Lease
 from gpuhal.scheduling.ledger import Book, FileLedger, MemoryLedger
@@ -47,6 +53,8 @@ class Pool:
         *,
         allow: Iterable[DeviceKey] | None = None,
     ) -> None:
+        if not isinstance(host, Host):
+            check_snapshot(host)
         self._host = host
         self._allow: set[str] | None = None
         if allow is not None:

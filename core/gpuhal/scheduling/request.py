@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 from attrs import field, frozen
@@ -10,10 +9,6 @@ from attrs import field, frozen
 from gpuhal.model.errors import GpuHalError
 from gpuhal.model.lookup import DeviceKey
 from gpuhal.model.pci import PciAddress, optional_address
-
-# A device's index, id, UUID, PCI address, or a unique prefix of its id.
-
-_SIZE = re.compile(r"([0-9]{1,20})(?:\.([0-9]{1,20}))? ?([KMGT]?)(i?B)?", re.IGNORECASE | re.ASCII)
 
 
 class Unsatisfiable(GpuHalError):
@@ -114,21 +109,3 @@ class Request:
             text = getattr(self, name)
             if text is not None and not (isinstance(text, str) and any(map(str.isalnum, text))):
                 raise ValueError(f"{name} is a name, not {text!r}")
-
-
-def parse_size(text: str) -> int:
-    """Bytes from `20GiB`, `20G` (the same), `1.5GB` (decimal) or `512B`."""
-    match = _SIZE.fullmatch(text.strip())
-    # A bare 20 is refused: whoever types it means gigabytes, and would be given bytes.
-    if match is None or not (match[3] or (match[4] or "").upper() == "B" or text.strip() == "0"):
-        raise ValueError(f"{text!r} is not a size with a unit, such as 20GiB or 512MiB")
-    whole, fraction, prefix, suffix = match.groups("")
-    unit: int = (1000 if suffix.upper() == "B" else 1024) ** " KMGT".index(prefix.upper() or " ")
-    return int(-(-int(whole + fraction) * unit // 10 ** len(fraction)))
-
-
-def size_text(size: int) -> str:
-    for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size >> shift:
-            return f"{round(size / (1 << shift), 2):g} {unit}"
-    return f"{size} B"

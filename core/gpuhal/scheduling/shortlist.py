@@ -13,7 +13,8 @@ from gpuhal.model.errors import NoSuchDevice
 from gpuhal.model.lookup import DeviceKey
 from gpuhal.model.snapshot import Snapshot
 from gpuhal.scheduling.candidates import Candidate, find
-from gpuhal.scheduling.request import Need, Request, Unsatisfiable, size_text
+from gpuhal.scheduling.request import Need, Request, Unsatisfiable
+from gpuhal.scheduling.sizes import size_text
 
 _UNLIMITED_BYTES = 1 << 62
 
@@ -28,6 +29,8 @@ class Demand:
     """A request with its devices looked up on one machine."""
 
     def __init__(self, snapshot: Snapshot, request: Request) -> None:
+        if not isinstance(request, Request):
+            raise TypeError(f"expected a Request, such as Request(count=2), not {request!r}")
         self.request = request
         self.count = request.count or 1
         chips = sum(not chip.partitioned for chip in snapshot.devices)
@@ -83,6 +86,7 @@ def _at_its_best(candidate: Candidate) -> Candidate:
 
 def _tests(demand: Demand) -> Iterator[_Test]:
     request = demand.request
+    yield _Test("partition", "split into partitions", lambda it: not it.device.partitioned)
     yield _Test("allowed", "not allowed", lambda it: it.allowed)
     if vendor := request.vendor:
         yield _Test(
@@ -96,7 +100,6 @@ def _tests(demand: Demand) -> Iterator[_Test]:
             f"not of model {model!r}",
             lambda it: _words(model) in _words(f"{it.device.name or ''} {it.chip.name or ''}"),
         )
-    yield _Test("partition", "split into partitions", lambda it: not it.device.partitioned)
     if profile := request.partition_profile:
         yield _Test(
             "partition",

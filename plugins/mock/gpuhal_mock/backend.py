@@ -9,16 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from gpuhal import Backend, Link, sdk
 from gpuhal_mock import PROFILES
+from gpuhal_mock.confinement import confinement
 from gpuhal_mock.device import SimulatedDevice
 from gpuhal_mock.machine import Machine
 from gpuhal_mock.parts import link_between
 from gpuhal_mock.profile import parse_profile, read_profile
 from gpuhal_mock.timeline import SharedTimeline, is_timeline
-
-_VARIABLES = {
-    "nvidia": ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
-    "iluvatar": ("CUDA_VISIBLE_DEVICES", "IX_VISIBLE_DEVICES"),
-}
 
 
 class SimulatedBackend(sdk.BaseBackend):
@@ -31,9 +27,8 @@ class SimulatedBackend(sdk.BaseBackend):
         super().__init__(self._simulated, detail=f"simulates {machine.source}", versions=drivers)
 
     def environment(self, devices: Sequence[SimulatedDevice]) -> Mapping[str, str]:
-        vendors = {device.info.vendor for device in devices}
-        names = [name for it in vendors for name in _VARIABLES.get(it, ["CUDA_VISIBLE_DEVICES"])]
-        return dict.fromkeys(names, ",".join(str(device.info.uuid) for device in devices))
+        # A profile may make a vendor up, and its devices should still take jobs.
+        return confinement([it.info for it in devices], otherwise=["CUDA_VISIBLE_DEVICES"])
 
     def links(self, devices: Sequence[SimulatedDevice]) -> Iterable[Link]:
         chips = [device.chip for device in devices]

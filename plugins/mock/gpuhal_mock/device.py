@@ -42,7 +42,7 @@ class SimulatedDevice(sdk.BaseDevice):
         self._runtime = None
         if chip.model.has("runtime") and not self._slices:
             self.runtime = self._runtime = SimulatedRuntime(
-                self._reserve, self._release, lambda: self.reach("runtime")
+                self._reserve, self._release, lambda: self.reach("runtime"), chip.model.vendor
             )
 
     def call(self, part: str, read: Callable[[Chip], T], feature: str | None = None) -> T:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from gpuhal import InputError, sdk
 from gpuhal_mock import PROFILES, checks
 from gpuhal_mock.changes import FAULTS, FIRST_PID, Change, parse_change
 from gpuhal_mock.checks import Mistake, list_of, number, one_of, under, whole
+from gpuhal_mock.encodings import decode
 from gpuhal_mock.layout import GROUP_KEYS, MOST_DEVICES, Seat, lay_out
 
 if sys.version_info >= (3, 11):
@@ -59,16 +59,7 @@ def read_profile(source: str) -> str:
         raise InputError(f"{source}: {getattr(error, 'strerror', error)}") from None
     if len(content) > _MOST_BYTES:
         raise InputError(f"{source}: a profile is at most {_MOST_BYTES >> 20} MiB")
-    try:
-        return content.decode(_encoding(content))
-    except UnicodeDecodeError:
-        raise InputError(f"{source}: not UTF-8 or UTF-16 text") from None
-
-
-def _encoding(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(content[:2].find(0), "utf-8-sig")
+    return decode(content)
 
 
 def parse_profile(text: str, source: str, seed: int | None = None) -> Profile:

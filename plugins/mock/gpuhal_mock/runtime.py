@@ -32,12 +32,14 @@ class SimulatedRuntime(BaseRuntime):
         reserve: Callable[[int], None],
         release: Callable[[int], None],
         check: Callable[[], object] = lambda: None,
+        vendor: str = "",
     ) -> None:
         super().__init__()
         self._hooks = reserve, release, check
+        self._vendor = vendor
 
     def connect(self) -> RuntimeDriver:
-        return _Driver(*self._hooks)
+        return _Driver(self._vendor, *self._hooks)
 
 
 class _Marker:
@@ -63,15 +65,16 @@ class _Stream:
 
 
 class _Driver:
-    address_space = "simulated"
     is_cuda = False
 
     def __init__(
         self,
+        vendor: str,
         reserve: Callable[[int], None],
         release: Callable[[int], None],
         check: Callable[[], object],
     ) -> None:
+        self.address_space = f"simulated {vendor}"  # as on real cards, vendors share no memory
         self._reserve, self._release, self._check = reserve, release, check
         self._mappings: dict[int, mmap.mmap] = {}
         self._streams: set[_Stream] = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import shutil
@@ -18,8 +19,8 @@ from gpuhal_mock.machine import Machine, check_schedule
 from gpuhal_mock.profile import SEED, parse_profile, read_profile
 from gpuhal_mock.timeline import Header, SharedTimeline
 
-# A position, an id, "all", or a device or its record from a host or a snapshot.
-Target = int | str | gpuhal.Device | gpuhal.DeviceInfo
+# What `host.device` takes, "all", or a device or its record from a host or a snapshot.
+Target = int | str | gpuhal.PciAddress | gpuhal.Device | gpuhal.DeviceInfo
 
 _OWN_PIDS = FIRST_PID + 50_000  # those below are for profiles
 
@@ -59,9 +60,9 @@ class Simulation:
         self._machine = Machine(parsed, self._timeline, header.origin, real_time=real_time)
         self._hosts: weakref.WeakSet[gpuhal.Host] = weakref.WeakSet()
         self._last_pid = _OWN_PIDS
-        self._places: dict[str, tuple[int, int | None]] = {}
+        self._places: dict[str | gpuhal.PciAddress, tuple[int, int | None]] = {}
         for seat in parsed.seats:
-            self._places[seat.uuid] = seat.index, None
+            self._places[seat.uuid] = self._places[seat.address] = seat.index, None
             self._places |= {it.uuid: (seat.index, n) for n, it in enumerate(seat.slices)}
 
     @property
@@ -204,11 +205,20 @@ class Simulation:
     def _place(self, target: Target) -> tuple[object, int | None]:
         record = getattr(target, "info", target)
         key = record.uuid if isinstance(record, gpuhal.DeviceInfo) else record
-        if isinstance(key, str) and key != "all":
-            if key not in self._places:
-                raise Mistake(f"no device of this simulation has the id {key!r}", "device")
+        if not isinstance(key, str | gpuhal.PciAddress) or key == "all":
+            return key, None
+        with contextlib.suppress(ValueError):
+            key = gpuhal.PciAddress.parse(str(key))
+        if key in self._places:
             return self._places[key]
-        return key, None
+        start = str(key).casefold()
+        found = [
+            it for it in self._places if isinstance(it, str) and it.casefold().startswith(start)
+        ]
+        if len(found) == 1 and start:
+            return self._places[found[0]]
+        cause = "more than one" if len(found) > 1 else "no"
+        raise Mistake(f"{cause} device of this simulation has the id {str(key)!r}", "device")
 
     def _change(self, kind: str, target: Target, seconds: float | None, **options: object) -> None:
         device, partition = self._place(target)

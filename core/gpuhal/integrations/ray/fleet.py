@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from attrs import field, frozen
 
 from gpuhal.conformance.report import Report
+from gpuhal.host.node_check import BROKEN_STATES
 from gpuhal.integrations.ray.differences import Difference, differences
-from gpuhal.model.enums import HealthState, PluginState, TextEnum
+from gpuhal.model.enums import HealthState, TextEnum
 from gpuhal.model.errors import unknown_name
 from gpuhal.model.snapshot import Snapshot
 from gpuhal.scheduling import Placement, Request, Unsatisfiable, place
+from gpuhal.scheduling.candidates import with_partitions
 from gpuhal.scheduling.request import as_keys
 
 CHECKS = "snapshot", "health", "conformance"
@@ -45,11 +47,7 @@ class NodeReport:
             return HealthState.UNKNOWN
         if any(_losses(self)):
             return HealthState.FAILED
-        states = (
-            device.health.state
-            for chip in self.snapshot.devices
-            for device in (chip, *chip.partitions)
-        )
+        states = (device.health.state for device, _ in with_partitions(self.snapshot))
         return min(states, key=_WORST_FIRST.index, default=None)
 
 
@@ -57,7 +55,7 @@ def _losses(node: NodeReport) -> Iterator[str]:
     if node.snapshot is None:
         return
     for plugin in node.snapshot.plugins:
-        if plugin.state in (PluginState.FAILED, PluginState.INCOMPATIBLE):
+        if plugin.state in BROKEN_STATES:
             yield f"plugin {plugin.name} did not start ({plugin.state}): {plugin.detail}"
     listed = sum(len(chip.partitions) or 1 for chip in node.snapshot.devices)
     if listed < node.ray_gpus:
@@ -124,15 +122,18 @@ class Fleet:
         Of equals it takes a healthy node that is not odd, and then the one with the fewest free
         devices, which keeps whole nodes for large jobs.
         """
-        taken = {str(key) for key in as_keys(busy)}
+        taken = set(as_keys(busy))
+        if not all(isinstance(key, str) for key in taken):
+            raise ValueError("busy takes ids: a position or a PCI address could be any node's")
         odd = {difference.node for difference in self.differences()}
         offers: list[tuple[tuple[int, ...], NodeReport, Placement]] = []
         refusals: dict[str, Unsatisfiable] = {}
         for node in self.nodes:
             if node.snapshot is None:
                 continue
+            here = [each.id for each, _ in with_partitions(node.snapshot) if each.id in taken]
             try:
-                placement = place(node.snapshot, request, busy=taken)
+                placement = place(node.snapshot, request, busy=here)
             except Unsatisfiable as refusal:
                 refusals[node.name] = refusal
             else:

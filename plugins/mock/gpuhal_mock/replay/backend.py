@@ -23,7 +23,6 @@ from gpuhal import (
     LinkPath,
     MetricSpec,
     Missing,
-    NotSupported,
     Process,
     Reason,
     RemappedRows,
@@ -32,13 +31,8 @@ from gpuhal import (
     ThrottleReason,
 )
 from gpuhal.sdk import BaseBackend, BaseDevice, Row, SysfsTopology, TableClock, TableMemory
+from gpuhal_mock.confinement import confinement
 from gpuhal_mock.replay.recording import NOT_RECORDED, RecordedDevice, Recording, required
-
-_VARIABLES = {
-    "nvidia": ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
-    "iluvatar": ("CUDA_VISIBLE_DEVICES", "IX_VISIBLE_DEVICES"),
-    "amd": ("ROCR_VISIBLE_DEVICES",),
-}
 
 
 class ReplayBackend(BaseBackend):
@@ -56,14 +50,7 @@ class ReplayBackend(BaseBackend):
         )
 
     def environment(self, devices: Sequence[Any]) -> Mapping[str, str]:
-        infos = [device.info for device in devices]
-        if infos[0].vendor not in _VARIABLES:
-            raise NotSupported(f"no variable is known that confines a job for {infos[0].vendor!r}")
-        # The id that a slice from an XML report has is the older spelling that CUDA takes.
-        names = [it.uuid or (it.id if it.id.startswith("MIG-") else "") for it in infos]
-        if not all(names):
-            raise NotSupported("a job cannot be confined to a device that has no UUID")
-        return dict.fromkeys(_VARIABLES[infos[0].vendor], ",".join(names))
+        return confinement([device.info for device in devices])
 
 
 def _recorded_values(devices: Iterable[RecordedDevice]) -> dict[str, list[float]]:

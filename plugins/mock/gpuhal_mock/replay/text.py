@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import stat
 
 from gpuhal import InputError
+from gpuhal_mock.encodings import decode
 from gpuhal_mock.replay.recording import MOST_BYTES
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),  # it starts with UTF-16's mark, so it comes first
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9")
 _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\(B)")
 _LINE_ENDS = re.compile(r"\r\r?\n?")
@@ -23,7 +17,7 @@ _LINE_ENDS = re.compile(r"\r\r?\n?")
 
 def read_text(path: str) -> str:
     """The text with plain line ends, and without byte-order marks and colour codes."""
-    text = _decode(_read(path)).lstrip("\ufeff").rstrip("\0\x1a")
+    text = decode(_read(path)).rstrip("\0\x1a")
     if "\0" in text:
         raise InputError("it is not a text file")
     text = _LINE_ENDS.sub("\n", _TERMINAL_CODES.sub("", text))
@@ -52,18 +46,3 @@ def _read(path: str) -> bytes:
     if data.startswith(_ARCHIVES):
         raise InputError("it is compressed: unpack it first")
     return data
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    even, odd = data[0:64:2], data[1:64:2]
-    for low, high, encoding in ((even, odd, "utf-16-le"), (odd, even, "utf-16-be")):
-        if all(low) and high.count(0) > len(high) / 2:
-            return data.decode(encoding, "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        # Windows saves process names in its own code page.
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
