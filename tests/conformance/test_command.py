@@ -49,6 +49,13 @@ def test_the_terminal_report_explains_a_failure_and_keeps_text_as_text(failing_r
     assert "\x1b" not in done.stdout and "hello" not in done.stdout + done.stderr
 
 
+def test_a_plugins_bug_is_explained_once_with_its_line():
+    report = conformance.run("acme:mistypes_a_name", only=["TOP-001", "TOP-002"], timeout=60)
+    text = report.to_text()
+    assert text.count("no attribute 'numbr', at support/broken.py:") == 1, text
+    assert "TOP-002 failed as TOP-001 did, on device 0" in text
+
+
 def test_the_junit_report_counts_what_it_holds(failing_run):
     (suite,) = ElementTree.parse(failing_run[1] / "report.xml").getroot()
     found = [len(suite.findall(f".//{tag}")) for tag in ("testcase", "failure", "skipped")]

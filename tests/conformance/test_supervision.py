@@ -83,6 +83,13 @@ def test_a_setting_that_cannot_be_restored_is_named(tmp_path, cap):
     assert report.problems == (remedy,)
 
 
+@pytest.mark.parametrize("fault", ["hides_its_changes", "reads_its_cap_in_milliwatts"])
+def test_a_setting_that_is_misread_ends_as_it_began(tmp_path, cap, fault):
+    report = conformance.run(f"acme:{fault}@{tmp_path}", only=["SET-004"], allow_writes=True)
+    assert [it.rule for it in report.failures] == ["SET-004"] and not report.problems
+    assert cap() == 450
+
+
 def test_nothing_is_written_without_permission(tmp_path, cap):
     report = conformance.run(f"acme:crashes_after_a_write@{tmp_path}", only="SET")
     assert report.passed and verdicts(report, "SET-004") == ["not_run", "not_run"]

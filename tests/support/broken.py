@@ -249,6 +249,11 @@ def time_since_boot(card):
     card.metrics = sdk.ReadTable(card.rows, clock=time.monotonic)
 
 
+@caught_by("CAP-005", "acme.queue_count")
+def undeclared_metric(card):
+    card.values["acme.queue_count"] = 3
+
+
 @caught_by("MET-005", "dram_active_ratio")
 def shared_baseline(card):
     last = [time.monotonic()]
@@ -335,6 +340,13 @@ gives("EVT-002", "empty_events", "with its code", "events.wait", _EMPTY_EVENT)
 def always_healthy(card):
     card.values["ecc_uncorrected_count"] = 2
     card.health = lambda: gpuhal.Health.of([])
+
+
+@caught_by("EVT-002", "since the Unix epoch")
+def one_event_in_milliseconds(card):
+    event = gpuhal.Event(kind=gpuhal.EventKind.XID, time=time.time() * 1000, code=13)
+    queue = _process.setdefault(card.identity["uuid"], [event])  # whichever host asks first
+    card.events.poll = lambda seconds: queue.pop() if queue else None
 
 
 @caught_by("EVT-001", "a wait of")
@@ -512,6 +524,23 @@ def crashes_after_a_write(card):
 def cannot_go_back(card):
     write = card.write_setting
     card.write_setting = lambda name, value: value == 450 or write(name, value)
+
+
+@variant
+def hides_its_changes(card):
+    read = card.read_setting
+    card.read_setting = lambda name: 450 if "power" in name else read(name)
+
+
+@variant
+def reads_its_cap_in_milliwatts(card):
+    read = card.read_setting
+    card.read_setting = lambda name: read(name) * 1000 if "power" in name else read(name)
+
+
+@variant
+def mistypes_a_name(card):
+    card.topology.link = lambda peer: peer.numbr
 
 
 @variant

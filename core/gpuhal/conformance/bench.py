@@ -14,6 +14,8 @@ from gpuhal.host.loading import load
 from gpuhal.host.opening import open_host
 from gpuhal.host.parts import same_plugin
 from gpuhal.model.enums import PluginState
+from gpuhal.model.errors import GpuHalError
+from gpuhal.model.records import Event
 from gpuhal.model.settings import SettingValue
 from gpuhal.protocols import Device
 
@@ -25,6 +27,7 @@ class Bench:
         self.options = options
         self.tell = tell
         self.parents: dict[str, str | None] = {}
+        self.events_taken: dict[str, list[Event]] = {}  # by one rule, for another to judge
         self._hosts: dict[str, Host] = {}
         self._devices: dict[str, Device] = {}
         self._bare: list[Any] | None = None
@@ -93,10 +96,14 @@ class Bench:
         settings = self.writable_host.device(device_id).settings
         if value is None:
             settings.reset(name)
-        elif settings.get(name).requested != value:
-            settings.set(name, value)
-            if (found := settings.get(name).requested) != value:
-                raise Failure(f"{name} to be {value} again", found)
+            return
+        try:
+            settings.set(name, value)  # even if it seems unchanged: the read may be what is wrong
+        except GpuHalError:
+            if settings.get(name).requested != value:
+                raise
+        if (found := settings.get(name).requested) != value:
+            raise Failure(f"{name} to be {value} again", found)
 
     def close(self) -> None:
         """Let go of the driver. Hosts open again on their next use."""

@@ -51,7 +51,8 @@ def _absence(sample: Sample) -> Exception:
     for why in sample.missing.values():
         if why.reason != Reason.NOT_SUPPORTED:
             return why.to_error()
-    return NotSupported(f"the device does not report {listed(sample.missing) or 'any metric'}")
+    names = (f"{name} ({why.call})" if why.call else name for name, why in sample.missing.items())
+    return NotSupported(f"the device does not report {listed(names) or 'any metric'}")
 
 
 def optional(call: Callable[..., T], *arguments: Any) -> T | None:

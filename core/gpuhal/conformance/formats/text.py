@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from gpuhal.conformance.formats.summary import (
@@ -21,9 +21,7 @@ _IN_FULL = 2  # for each rule; its other devices are only named
 
 def render(report: Report, verbose: bool) -> str:
     parts = [_lines(_heading(report)), _lines(_rules(report) if verbose else _chapters(report))]
-    for results in by_rule(report).values():
-        for verdict in (Verdict.FAILED, Verdict.WAIVED):
-            parts += _failures(report, [it for it in results if it.verdict == verdict], verbose)
+    parts += _failures(report, verbose)
     parts.append(_lines(f"problem: {problem}" for problem in report.problems))
     outcome = f"{'PASSED' if report.passed else 'FAILED'} in {report.seconds:.1f} s"
     parts.append(_lines([f"{outcome}: {tally(report.results)}", *caveats(report)]))
@@ -58,9 +56,29 @@ def _rules(report: Report) -> Iterator[str]:
         yield from (f"{'':<22}({note})" for note in notes)
 
 
-def _failures(report: Report, results: list[Result], verbose: bool) -> Iterator[str]:
-    in_full = len(results) if verbose else _IN_FULL
-    yield from (describe_failure(report, result) for result in results[:in_full])
-    yield _lines(
-        f"{it.rule} also {it.verdict} on {subject(report, it.device)}" for it in results[in_full:]
-    )
+def _failures(report: Report, verbose: bool) -> Iterator[str]:
+    """One mistake can fail a hundred checks, so what has been explained once is only named."""
+    explained: dict[tuple[Verdict, str, str], str] = {}
+    named = []
+    for rule, results in by_rule(report).items():
+        for verdict in (Verdict.FAILED, Verdict.WAIVED):
+            in_full, others = 0, defaultdict(list)
+            for result in (it for it in results if it.verdict == verdict):
+                account = verdict, result.seen, result.cause
+                if verbose or (account not in explained and in_full < _IN_FULL):
+                    explained[account], in_full = rule, in_full + 1
+                    yield describe_failure(report, result)
+                else:
+                    others[explained.get(account, rule)].append(result)
+            for first, alike in others.items():
+                how = f"also {verdict}" if first == rule else f"{verdict} as {first} did,"
+                named.append(f"{rule} {how} on {_subjects(report, alike)}")
+    yield _lines(named)
+
+
+def _subjects(report: Report, results: list[Result]) -> str:
+    ids = {result.device for result in results}
+    indexes = [str(it.index) for it in report.devices if it.id in ids and it.parent_id is None]
+    if len(indexes) == len(results) > 1:
+        return f"devices {', '.join(indexes)}"
+    return "; ".join(subject(report, result.device) for result in results)

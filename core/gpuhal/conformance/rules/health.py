@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from functools import partial
+from itertools import islice
 
 from gpuhal.conformance.bench import Bench
 from gpuhal.conformance.readings import listed, optional, read_one
@@ -73,29 +75,31 @@ def health_sees_damage(device: Device, bench: Bench) -> None:
     tries=3,  # a loaded machine can be late
 )
 def waiting_ends(device: Device, bench: Bench) -> None:
-    device.events.wait(0)  # the first wait may have to register
+    first = device.events.wait(0)  # the first wait may have to register
     start = time.monotonic()
-    device.events.wait(_WAIT_SECONDS)
+    second = device.events.wait(_WAIT_SECONDS)
     took = time.monotonic() - start
+    bench.events_taken.setdefault(device.info.id, []).extend(filter(None, (first, second)))
     expect(took < _LATEST_SECONDS, f"a wait of {_WAIT_SECONDS} s", f"{took:.1f} s")
 
 
 @rule(
     "EVT-002",
     "An event is of a listed kind and has a time; an Xid has a code; acknowledging succeeds.",
-    cause="a driver's empty or unfilled event record is passed on",
+    cause="a driver's unfilled event record is passed on, or its time has another unit",
     scope="chip",
     needs=Capability.EVENTS,
 )
-def events_are_whole(device: Device, bench: Bench) -> None:
+def events_are_whole(device: Device, bench: Bench) -> str:
     # On another host, so that no Xid is forgotten before the rules on health have seen it.
     events = bench.second_host.devices[device.info.index].events
-    kinds = events.supported()
-    for _ in range(_EVENTS_EXAMINED):
-        if (event := events.wait(0)) is None:
-            break
+    kinds, found = events.supported(), list(bench.events_taken.get(device.info.id, ()))
+    for queue in (device.events, events):  # some drivers give each event to only one reader
+        found += islice(iter(partial(queue.wait, 0), None), _EVENTS_EXAMINED)
+    for event in found:
         expect(event.kind in kinds, f"an event among {listed(sorted(kinds))}", event.kind)
         expect(event.kind != EventKind.XID or event.code, "an Xid with its code", event.code)
         recent = device.info.simulated or abs(event.time - time.time()) < _YEAR_SECONDS
         expect(recent, "a time in seconds since the Unix epoch", event.time)
     events.acknowledge()
+    return "" if found else "no event came, so none was examined"

@@ -148,7 +148,7 @@ def _use_once(bench: Bench) -> None:
             lambda: device.events.wait(0),
             lambda: device.metrics.read(supported_metrics(device)),
         ):
-            with contextlib.suppress(GpuHalError):  # other rules judge errors
+            with contextlib.suppress(GpuHalError, ValueError):  # other rules judge errors and names
                 use()
 
 

@@ -73,7 +73,7 @@ def energy_moves(device: Device, bench: Bench) -> Steps:
 @rule(
     "PWR-004",
     "Energy rises at a rate between the lowest and the highest power read meanwhile.",
-    cause="millijoules reported as joules, or one figure is the board's and the other the chip's",
+    cause="energy or power has a wrong scale, or one is the board's and the other the chip's",
 )
 def energy_matches_power(device: Device, bench: Bench) -> Steps:
     """The window grows until they agree, which outlasts the counter's ticks and power's lag."""

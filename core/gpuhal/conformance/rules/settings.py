@@ -112,6 +112,12 @@ def _requested(settings: Settings, name: str) -> SettingValue | None:
 
 @contextlib.contextmanager
 def _restoring(bench: Bench, change: Undo) -> Iterator[None]:
+    if change.value is not None:
+        try:
+            bench.writable_host.device(change.device).settings.check(change.name, change.value)
+        except ValueError as error:
+            expected = f"{change.name} to have a value that can be put back"
+            raise Failure(expected, error, "see SET-001; the setting was left alone") from None
     bench.tell("changing", change)  # first, so that the supervisor can restore it after a crash
     refused = False
     try:
@@ -149,7 +155,7 @@ def _each_setting(device: Device, bench: Bench, exercise: Callable[[Settings, st
 @rule(
     "SET-004",
     "Each setting takes another allowed value, reads it back, and is restored.",
-    cause="the write is dropped, or is in another unit than the read",
+    cause="the write is dropped or in another unit, or the read leaves out a pending value",
     scope="chip",
     stage="write",
     needs=Capability.SETTINGS,

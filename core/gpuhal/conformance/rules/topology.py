@@ -71,7 +71,8 @@ def boards_match_paths(device: Device, bench: Bench) -> None:
         seen = f"the boards {board.id} and {other.id}, and the path {path}"
         if path != LinkPath.UNKNOWN:
             expected = f"board ids that match the path to {peer.info.id}"
-            expect(shared == (path == LinkPath.SAME_BOARD), expected, seen)
+            cause = "link() does not give same_board, or the id is a model's" if shared else ""
+            expect(shared == (path == LinkPath.SAME_BOARD), expected, seen, cause)
         if shared:
             expect(board.multi_chip is not False, f"multi_chip, as {peer.info.id} is on it", False)
             apart = board.position is None or board.position != other.position
