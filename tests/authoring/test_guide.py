@@ -1,4 +1,4 @@
-"""The guide's two plugins conform as printed, and its reference leaves no name out."""
+"""The guide's three plugins conform as printed, and its reference leaves no name out."""
 
 import re
 import subprocess
@@ -6,10 +6,13 @@ from pathlib import Path
 
 import gpuhal
 from gpuhal import conformance, sdk
-from gpuhal.sdk import cuda
+from gpuhal.sdk import cuda, nvml_like
+from support import stand_ins
 
 GUIDE = (Path(__file__).parents[2] / "docs/writing-a-plugin.md").read_text()
-OVER_FILES, OVER_C = re.findall(r"```python\n(# gpuhal_acme\.py.*?)```", GUIDE, re.DOTALL)
+OVER_FILES, OVER_C, OVER_NVML = re.findall(
+    r"```python\n(# gpuhal_acme\.py.*?)```", GUIDE, re.DOTALL
+)
 (HEADER,) = re.findall(r"```c\n(.*?)```", GUIDE, re.DOTALL)
 
 LIBRARY = """
@@ -50,7 +53,19 @@ def test_the_plugin_that_calls_a_c_library(install_plugin, tmp_path):
     check(f"{install_plugin('acme', OVER_C)}:{tmp_path / 'libacme.so.1'}")
 
 
+def test_the_plugin_for_a_library_like_nvml(install_plugin, monkeypatch):
+    monkeypatch.setenv("GPUHAL_SYSFS_ROOT", "/nonexistent")
+    driver = stand_ins.nvml(2)
+    driver.add_process(0, 745, stand_ins.GIB)
+    plugin = f"{install_plugin('acme', OVER_NVML)}:{driver.plugin.partition(':')[2]}"
+    with gpuhal.open(plugin) as host:
+        assert host.devices[0].info.device_file.startswith("/dev/acme")
+        assert list(host.devices[0].processes()) == [gpuhal.Process(745, stand_ins.GIB)]
+    report = conformance.run(plugin, require=["power_watts", "utilization_ratio"], timeout=60)
+    assert report.passed, report.to_text()
+
+
 def test_every_public_name_of_the_sdk_is_in_the_reference():
     reference = GUIDE.partition("## SDK reference")[2]
-    names = [*sdk.__all__, *cuda.__all__]
+    names = [*sdk.__all__, *cuda.__all__, *nvml_like.__all__]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []

@@ -17,7 +17,6 @@ from gpuhal.sdk.nvml_like import (
     NvmlLikeChip,
     NvmlLikeClock,
     NvmlLikeLibrary,
-    ProcessList,
     ecc_mode,
     first_supported,
     process_name,
@@ -27,8 +26,9 @@ from gpuhal.sdk.nvml_like import (
 from gpuhal_ixml import cudart
 from gpuhal_ixml.topology import IluvatarTopology, sibling
 
-_ALL_PROCESSES: ProcessList = [("ixmlDeviceGetComputeAllProcesses", (32,))]
-_RUNNING_PROCESSES: ProcessList = [("nvmlDeviceGetComputeRunningProcesses", (16,))]
+_DEVICE_FILES = "/dev/iluvatar"
+_ALL_PROCESSES = [("ixmlDeviceGetComputeAllProcesses", (32,))]
+_RUNNING_PROCESSES = [("nvmlDeviceGetComputeRunningProcesses", (16,))]
 
 _HEALTH_BITS = {
     0x01: ("syshub", Action.DRAIN, "a fault in its system hub"),
@@ -59,7 +59,7 @@ def _has_gpm_id(id_: int) -> bool:
 
 
 class IluvatarChip(NvmlLikeChip):
-    device_file_prefix = "/dev/iluvatar"
+    device_file_prefix = _DEVICE_FILES
     clock: NvmlLikeClock
     topology: IluvatarTopology
 
@@ -86,7 +86,7 @@ class IluvatarChip(NvmlLikeChip):
     def processes(self) -> Sequence[Process]:
         found = read_processes(self, [*_RUNNING_PROCESSES, *_ALL_PROCESSES])
         return [
-            Process(pid, memory, name=process_name(pid, self.device_file_prefix), kind="compute")
+            Process(pid, memory, name=process_name(pid, _DEVICE_FILES), kind="compute")
             for pid, memory in found.items()
         ]
 

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from gpuhal import NotSupported, Process
 from gpuhal.sdk import Text
-from gpuhal.sdk.nvml_like import NvmlLikeDevice, ProcessList, process_name, read_processes
+from gpuhal.sdk.nvml_like import NvmlLikeDevice, process_name, read_processes
 
 DEVICE_FILE_PREFIX = "/dev/nvidia"
 
@@ -10,7 +10,7 @@ DEVICE_FILE_PREFIX = "/dev/nvidia"
 _ROW_SIZES = {"_v3": (24, 32), "_v2": (24, 32), "": (16,)}
 
 
-def _versions(kind: str) -> ProcessList:
+def _versions(kind: str) -> list[tuple[str, tuple[int, ...]]]:
     stem = f"nvmlDeviceGet{kind}RunningProcesses"
     return [(stem + version, sizes) for version, sizes in _ROW_SIZES.items()]
 

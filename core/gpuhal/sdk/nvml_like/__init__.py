@@ -1,4 +1,7 @@
-"""For libraries that copy NVML's symbols and types: all that such plugins have in common."""
+"""For libraries that copy NVML's symbols and types: all that such plugins have in common.
+
+Its modules share members that start with `_`. A plugin must leave those alone.
+"""
 
 from gpuhal.sdk.nvml_like.backend import NvmlLikeBackend
 from gpuhal.sdk.nvml_like.chip import NvmlLikeChip
@@ -14,7 +17,7 @@ from gpuhal.sdk.nvml_like.library import (
     optional,
     where_known,
 )
-from gpuhal.sdk.nvml_like.processes import ProcessList, process_name, read_processes
+from gpuhal.sdk.nvml_like.processes import process_name, read_processes
 from gpuhal.sdk.nvml_like.settings import COMPUTE_MODES, ON_OFF, ecc_mode, mode, threshold
 from gpuhal.sdk.nvml_like.topology import NvmlLikeTopology
 
@@ -31,7 +34,6 @@ __all__ = [
     "NvmlLikeDevice",
     "NvmlLikeLibrary",
     "NvmlLikeTopology",
-    "ProcessList",
     "Status",
     "ecc_mode",
     "first_supported",

@@ -9,7 +9,7 @@ from gpuhal.model.records import Link
 from gpuhal.sdk.clibrary import Text
 from gpuhal.sdk.device import BaseBackend
 from gpuhal.sdk.nvml_like.chip import NvmlLikeChip
-from gpuhal.sdk.nvml_like.library import NvmlLikeLibrary, Status, optional
+from gpuhal.sdk.nvml_like.library import Handled, NvmlLikeLibrary, Status, optional
 from gpuhal.sdk.nvml_like.topology import all_links
 
 _MOST_CHIPS = 4096
@@ -32,8 +32,8 @@ class NvmlLikeBackend(BaseBackend):
         self._library = library
         with contextlib.ExitStack() as on_failure:
             _start(library, module)
-            on_failure.callback(library.stop)
-            if (count := library.count()) > _MOST_CHIPS:
+            on_failure.callback(library._stop)
+            if (count := library._count()) > _MOST_CHIPS:
                 raise DriverError(f"{library.path} counts {count} devices, which cannot be")
             self._chips = [chip(index) for index in range(count)]
             found = {name: optional(library.call, it, Text(96)) for name, it in _VERSIONS.items()}
@@ -52,24 +52,24 @@ class NvmlLikeBackend(BaseBackend):
 
     def close(self) -> None:
         with contextlib.ExitStack() as each_in_turn:
-            each_in_turn.callback(self._library.stop)
+            each_in_turn.callback(self._library._stop)
             for chip in self._chips:
                 each_in_turn.callback(chip.events.close)
-            for device in {*self._chips, *self._library.devices}:
+            for device in {*self._chips, *self._library._devices}:
                 if close := getattr(device.runtime, "close", None):
                     each_in_turn.callback(close)
 
 
 def _start(library: NvmlLikeLibrary, module: str) -> None:
     try:
-        library.start()
+        library._start()
     except GpuHalError as error:
-        if error.code == Status.DRIVER_NOT_LOADED:
+        if error.code == Handled.DRIVER_NOT_LOADED:
             raise NoDriver(
                 f"found {library.path}, but the kernel driver is not loaded: run `modprobe "
                 f"{module}`, or in a container pass the device files in"
             ) from None
-        if error.code == Status.VERSION_MISMATCH:
+        if error.code == Handled.VERSION_MISMATCH:
             advice = (
                 "its version is not the loaded kernel module's, as after an upgrade: reboot, or "
                 f"reload the {module} module"

@@ -28,9 +28,9 @@ _CUDA_VERSION = ("nvmlSystemGetCudaDriverVersion_v2", "nvmlSystemGetCudaDriverVe
 
 
 class NvmlLikeChip(NvmlLikeDevice):
-    """A subclass sets `topology`, and adds its own to `common_rows` and `facts`."""
+    """A subclass writes `rows`, which end with `common_rows`."""
 
-    device_file_prefix: ClassVar[str]
+    device_file_prefix: ClassVar[str | None] = None  # the minor number follows it
     topology: NvmlLikeTopology
     events: NvmlLikeEvents
 
@@ -39,25 +39,27 @@ class NvmlLikeChip(NvmlLikeDevice):
         self.index = index
         self.neighbours: Sequence[NvmlLikeChip] = ()  # the backend's other chips
         self.events = NvmlLikeEvents(self)
+        self.topology = NvmlLikeTopology(self)
 
     def find_handle(self) -> int | None:
         return self.library.call(_BY_INDEX, self.index, Out(c_void_p))  # type: ignore[no-any-return]
 
-    def renew_handle(self) -> None:
-        super().renew_handle()
+    def _renew_handle(self) -> None:
+        super()._renew_handle()
         self.events.subscribe(wait=False)
 
     def identify(self) -> DeviceInfo:
         _ = self.handle  # without one, the reason is raised and not left out
         serial = optional(self.text, "nvmlDeviceGetSerial")
         minor = optional(self.number, "nvmlDeviceGetMinorNumber")
+        prefix = self.device_file_prefix
         info = DeviceInfo(
             uuid=self.read_uuid(),
             name=optional(self.text, "nvmlDeviceGetName"),
             pci_address=optional(self.pci_address, _PCI_INFO),
             serial=serial if serial and serial.strip("0") else None,
             driver_version=optional(self.library.call, "nvmlSystemGetDriverVersion", Text(96)),
-            device_file=None if minor is None else f"{self.device_file_prefix}{minor}",
+            device_file=f"{prefix}{minor}" if prefix and minor is not None else None,
         )
         with contextlib.suppress(GpuHalError):
             self.events.subscribe()  # the driver keeps no Xid from before this
@@ -142,7 +144,7 @@ class NvmlLikeChip(NvmlLikeDevice):
         current, pending = optional(self.call, "nvmlDeviceGetEccMode", U32, U32) or (0, 0)
         if current != pending:
             yield Finding.standard("ecc_mode_pending")
-        if fallen := optional(self.topology.fallen_ports):
+        if fallen := optional(self.topology._fallen_ports):
             yield Finding.standard("link_down", f"link {', '.join(map(str, fallen))}")
 
     def _pci(self) -> Any:

@@ -10,7 +10,7 @@ from gpuhal.model.errors import DeviceLost, DriverError, InvalidReading, NotSupp
 from gpuhal.sdk.clibrary import CCall, Out, Symbols, Text
 from gpuhal.sdk.device import BaseDevice
 from gpuhal.sdk.nvml_like import layouts
-from gpuhal.sdk.nvml_like.library import U32, NvmlLikeLibrary, Status, optional
+from gpuhal.sdk.nvml_like.library import U32, Handled, NvmlLikeLibrary, Status, optional
 from gpuhal.sdk.rows import Field, Row
 
 _MEMORY_V2 = 40 | 2 << 24  # NVIDIA's version word: the struct's size and its number
@@ -36,12 +36,12 @@ class NvmlLikeDevice(BaseDevice):
     @property
     def handle(self) -> c_void_p:
         """Never null: a driver may crash on that."""
-        if self._session != self.library.session:
+        if self._session != self.library._session:
             self._look_up()
-            self.library.add(self)
+            self.library._add(self)
         return self._handle
 
-    def renew_handle(self) -> None:
+    def _renew_handle(self) -> None:
         self._look_up()
 
     def bind(self, symbols: Symbols, *arguments: Any) -> CCall:
@@ -72,7 +72,7 @@ class NvmlLikeDevice(BaseDevice):
 
     def numbers(self, symbols: Symbols, row: Any, *arguments: Any) -> tuple[int, ...]:
         """The result of a call that ends in a count and an array."""
-        rows, count = self.library.listed(symbols, (self.handle, *arguments), row)
+        rows, count = self.library._listed(symbols, (self.handle, *arguments), row)
         return tuple(rows[:count])
 
     def read_uuid(self) -> str | None:
@@ -98,9 +98,9 @@ class NvmlLikeDevice(BaseDevice):
             else:
                 found = self.find_handle()
         except DriverError as error:
-            if error.code not in (Status.UNKNOWN, Status.NOT_FOUND):
+            if error.code not in (Handled.UNKNOWN, Status.NOT_FOUND):
                 raise
             raise DeviceLost(error.message, call=error.call, code=error.code) from None
         if not found:
             raise DeviceLost("the driver gave no handle for this device")
-        self._handle.value, self._session = found, self.library.session
+        self._handle.value, self._session = found, self.library._session

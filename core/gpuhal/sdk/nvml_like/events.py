@@ -16,7 +16,7 @@ from gpuhal.sdk.clibrary import Out, PreparedCall, Symbols
 from gpuhal.sdk.events import EventQueue
 from gpuhal.sdk.nvml_like.device import NvmlLikeDevice
 from gpuhal.sdk.nvml_like.layouts import EventData
-from gpuhal.sdk.nvml_like.library import U64, Status
+from gpuhal.sdk.nvml_like.library import U64, Handled, Status
 
 _KINDS = {
     0x01: EventKind.ECC_CORRECTED,
@@ -72,22 +72,22 @@ class NvmlLikeEvents(EventQueue):
         if not self._lock.acquire(blocking=wait):
             return
         try:
-            if self._session != library.session:
+            if self._session != library._session:
                 self._set = c_void_p(library.call("nvmlEventSetCreate", Out(c_void_p)))
-                self._session, self._registered = library.session, 0
+                self._session, self._registered = library._session, 0
             if missing := offered & self._wanted & ~self._registered:
                 handle = self._device.handle
                 self._once("nvmlDeviceRegisterEvents", handle, c_ulonglong(missing), self._set)
                 self._registered |= missing
         except GpuHalError as error:
-            if error.code != Status.UNINITIALIZED or self._session != library.session:
+            if error.code != Handled.UNINITIALIZED or self._session != library._session:
                 raise  # otherwise the wait that follows restarts the driver
         finally:
             self._lock.release()
 
     def close(self) -> None:
         session, self._session = self._session, None
-        if session == self._device.library.session:
+        if session == self._device.library._session:
             with contextlib.suppress(GpuHalError):
                 self._once("nvmlEventSetFree", self._set)
 

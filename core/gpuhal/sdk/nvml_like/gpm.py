@@ -112,12 +112,12 @@ class _Window:
         self._query = GpmQuery(version=1)
 
     def read(self) -> Results:
-        if self._session != self._library.session:  # at first, and after the driver restarts
+        if self._session != self._library._session:  # at first, and after the driver restarts
             self._fill(self._baseline)
-            self._baseline_time, self._session = time.monotonic(), self._library.session
+            self._baseline_time, self._session = time.monotonic(), self._library._session
         window = time.monotonic() - self._baseline_time
         self._fill(self._latest)
-        ready = window >= _SHORTEST_WINDOW_SECONDS and self._session == self._library.session
+        ready = window >= _SHORTEST_WINDOW_SECONDS and self._session == self._library._session
         # Asked even when it is too soon for rates: counters and each id's status need no window.
         results: Results = {}
         for start in range(0, len(self._names), _IDS_A_CALL):

@@ -36,11 +36,18 @@ _FIRST_CAPACITY, _MOST_ROWS, _ATTEMPTS = 32, 1 << 16, 5
 
 
 class Status(IntEnum):
-    UNINITIALIZED = 1
+    """The codes that a plugin tells apart, as an error's `code`."""
+
     INVALID_ARGUMENT = 2
     NOT_SUPPORTED = 3
     NO_PERMISSION = 4
     NOT_FOUND = 6
+
+
+class Handled(IntEnum):
+    """The other codes, which this package deals with."""
+
+    UNINITIALIZED = 1
     INSUFFICIENT_SIZE = 7
     DRIVER_NOT_LOADED = 9
     TIMEOUT = 10
@@ -59,17 +66,17 @@ class Status(IntEnum):
 
 _ERRORS: dict[int, type[GpuHalError]] = {
     Status.NOT_SUPPORTED: NotSupported,
-    Status.FUNCTION_NOT_FOUND: NotSupported,
-    Status.VGPU_ECC_NOT_SUPPORTED: NotSupported,
-    Status.STRUCT_VERSION_MISMATCH: NotSupported,
-    Status.DEPRECATED: NotSupported,
+    Handled.FUNCTION_NOT_FOUND: NotSupported,
+    Handled.VGPU_ECC_NOT_SUPPORTED: NotSupported,
+    Handled.STRUCT_VERSION_MISMATCH: NotSupported,
+    Handled.DEPRECATED: NotSupported,
     Status.NO_PERMISSION: NoPermission,
-    Status.TIMEOUT: DeviceTimeout,
-    Status.GPU_IS_LOST: DeviceLost,
-    Status.RESET_REQUIRED: DeviceLost,
-    Status.GPU_NOT_FOUND: DeviceLost,
-    Status.NO_DATA: NoData,
-    Status.NOT_READY: NoData,
+    Handled.TIMEOUT: DeviceTimeout,
+    Handled.GPU_IS_LOST: DeviceLost,
+    Handled.RESET_REQUIRED: DeviceLost,
+    Handled.GPU_NOT_FOUND: DeviceLost,
+    Handled.NO_DATA: NoData,
+    Handled.NOT_READY: NoData,
 }
 
 
@@ -105,36 +112,36 @@ def where_known(read: Callable[..., T], *arguments: Any) -> T:
 class NvmlLikeLibrary(CLibrary):
     """The driver counts references for the whole process. This object holds at most one.
 
-    `session` goes up when the driver had to be started anew, which voids what it handed out.
+    `_session` goes up when the driver had to be started anew, which voids what it handed out.
     """
 
     def __init__(self, candidates: Iterable[str]) -> None:
         super().__init__(candidates, require=_INIT, errors=_ERRORS)
-        self.session = 0
-        self.devices: weakref.WeakSet[NvmlLikeDevice] = weakref.WeakSet()
+        self._session = 0
+        self._devices: weakref.WeakSet[NvmlLikeDevice] = weakref.WeakSet()
         self._lock = threading.RLock()
         self._owner: int | None = None  # the process whose reference it is
         self._restarting = False
         self._wording: dict[int, str] = {}
 
-    def start(self) -> None:
+    def _start(self) -> None:
         self.call(_INIT)
         self._owner = os.getpid()
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         with self._lock:
             owner, self._owner = self._owner, None
             if owner == os.getpid():
                 with contextlib.suppress(GpuHalError):
                     self.call("nvmlShutdown")
 
-    def count(self) -> int:
+    def _count(self) -> int:
         return int(self.call(_COUNT, U32))
 
-    def add(self, device: NvmlLikeDevice) -> None:
+    def _add(self, device: NvmlLikeDevice) -> None:
         """Have the device's handle renewed after a restart."""
         with self._lock:
-            self.devices.add(device)
+            self._devices.add(device)
 
     def error(self, symbol: str, status: int) -> GpuHalError:
         if status not in self._wording and self.has("nvmlErrorString"):
@@ -146,7 +153,7 @@ class NvmlLikeLibrary(CLibrary):
 
     def recover(self, status: int) -> bool:
         """Take a new reference if a neighbour's spare shutdown has taken ours away."""
-        if status != Status.UNINITIALIZED or self._owner != os.getpid():
+        if status != Handled.UNINITIALIZED or self._owner != os.getpid():
             return False
         with self._lock:
             if self._restarting or self._owner is None:
@@ -157,7 +164,7 @@ class NvmlLikeLibrary(CLibrary):
             finally:
                 self._restarting = False
 
-    def listed(
+    def _listed(
         self, symbols: Symbols, before: tuple[Any, ...], row: Any, spare_rows: int = 0
     ) -> tuple[Any, int]:
         """Make a call that ends in a count and an array. Gives the array and its rows in use.
@@ -172,7 +179,7 @@ class NvmlLikeLibrary(CLibrary):
                 if count.value <= capacity:  # some drivers report success with more than fitted
                     return rows, count.value
             except DriverError as error:
-                if error.code != Status.INSUFFICIENT_SIZE:
+                if error.code != Handled.INSUFFICIENT_SIZE:
                     raise
             if count.value > _MOST_ROWS:
                 raise InvalidReading(f"the driver counts {count.value} rows")
@@ -181,15 +188,15 @@ class NvmlLikeLibrary(CLibrary):
 
     def _is_running(self) -> bool:
         try:
-            self.count()
+            self._count()
         except GpuHalError as error:
-            return error.code != Status.UNINITIALIZED
+            return error.code != Handled.UNINITIALIZED
         return True
 
     def _restart(self) -> bool:
         self.call(_INIT)
-        self.session += 1
-        for device in list(self.devices):
+        self._session += 1
+        for device in list(self._devices):
             with contextlib.suppress(GpuHalError):
-                device.renew_handle()
+                device._renew_handle()
         return True

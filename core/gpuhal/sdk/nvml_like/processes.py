@@ -23,7 +23,7 @@ def read_processes(device: NvmlLikeDevice, versions: ProcessList) -> dict[int, i
     """Each pid's memory, where the driver knows it."""
     for symbol, row_sizes in versions:
         if device.library.has(symbol):
-            rows, count = device.library.listed(symbol, (device.handle,), _LONGEST_ROW, 1)
+            rows, count = device.library._listed(symbol, (device.handle,), _LONGEST_ROW, 1)
             return _by_pid(_decode(rows, count, row_sizes, symbol))
     raise NotSupported("the driver's library lacks this call", call=versions[0][0])
 

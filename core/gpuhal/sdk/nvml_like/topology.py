@@ -37,7 +37,7 @@ class NvmlLikeTopology(SysfsTopology):
 
     device: NvmlLikeChip
 
-    def __init__(self, device: NvmlLikeChip, most_ports: int) -> None:
+    def __init__(self, device: NvmlLikeChip, most_ports: int = 18) -> None:
         super().__init__(device)
         self._most_ports = most_ports
         self._ports: Sequence[int] | None = None
@@ -95,7 +95,7 @@ class NvmlLikeTopology(SysfsTopology):
         self._seen_up = self._seen_up.union(active)
         return active
 
-    def fallen_ports(self) -> list[int]:
+    def _fallen_ports(self) -> list[int]:
         """Links that were up and are not. One never seen up may simply have no cable."""
         return sorted(self._seen_up.difference(self.active_ports()))
 
