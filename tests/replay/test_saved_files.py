@@ -118,3 +118,15 @@ def test_a_uuid_that_no_variable_can_hold_confines_no_job(tmp_path, uuid):
     path = save(tmp_path, json.dumps(snapshot))
     with gpuhal.open(f"mock:{path}") as host, pytest.raises(gpuhal.NotSupported):
         host.environment([0])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"links": [{"a": "a", "b": "b", "direct_links": -1}]},
+        {"devices": [{"processes": [{"pid": 1, "memory_bytes": -1}]}]},
+    ],
+)
+def test_minus_one_does_not_stand_for_unknown(tmp_path, keys):
+    path = save(tmp_path, json.dumps({**json.loads(snapshot_of(2)), **keys}))
+    assert "0 or more, or null" in refusal(path)

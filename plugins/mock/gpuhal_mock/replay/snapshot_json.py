@@ -24,6 +24,9 @@ def parse(text: str, start: int) -> Recording:
         check_device_count(len(devices) + sum(len(it) for it in lists if isinstance(it, list)))
     snapshot = Snapshot.from_json(text[start:end])
     _check([each for device in snapshot.devices for each in (device, *device.partitions)])
+    for n, link in enumerate(snapshot.links):
+        if (link.direct_links or 0) < 0:
+            raise InputError(f"snapshot.links[{n}].direct_links: expected 0 or more, or null")
     ids = [device.id for device in snapshot.devices]
     links = {(link.b, link.a): link for link in snapshot.links}
     links |= {(link.a, link.b): link for link in snapshot.links}
@@ -65,6 +68,8 @@ def _check(devices: list[DeviceSnapshot]) -> None:
         for name, value in device.metrics.items():
             if abs(value) > _LARGEST_NUMBER:
                 raise InputError(f"{who}: {reprlib.repr(name)} is too large to be a reading")
+        if any((process.memory_bytes or 0) < 0 for process in device.processes or ()):
+            raise InputError(f"{who}: a process's memory_bytes is 0 or more, or null")
         if device.affinity and not all(0 <= cpu < MOST_CPUS for cpu in device.affinity.cpus):
             raise InputError(f"{who}: a CPU's number is not from 0 to {MOST_CPUS - 1}")
 
