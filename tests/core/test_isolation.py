@@ -1,5 +1,6 @@
 """Hangs and crashes in a real worker process. Deadlines are generous: nothing here is a timing."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import gpuhal
+from support import stand_ins
 
 TIMEOUT = 3
 
@@ -204,6 +206,144 @@ def test_waiting_for_events_holds_up_no_reads(host):
     assert waiter.is_alive()
     host.close()
     waiter.join()
+
+
+def test_devices_behind_a_stuck_calls_lock_come_back_before_it_is_retried(host, tmp_path):
+    (tmp_path / "power.1").write_text("hang with the lock")
+    (tmp_path / "power.3").write_text("only logged")
+    assert states(host)[1] == "failed"
+    eventually(lambda: states(host) == ["ok", "failed", "ok", "ok"])
+    devices = [line.split()[2] for line in faulty_calls(tmp_path)]
+    assert devices[devices.index("1") + 1] == "3"
+
+
+def test_a_sick_device_does_not_stop_calls_about_other_sets_of_devices(toy, tmp_path):
+    with gpuhal.open(toy, timeout=60) as host:
+        (tmp_path / "any.1").write_text("crash")
+        assert states(host) == ["ok", "failed", "ok", "ok"]
+        with pytest.raises(gpuhal.DriverError, match="crashed"):
+            host.environment([0, 1])
+        assert host.environment([0, 2]) == {"TOY_DEVICES": "TOY-0abc,TOY-2abc"}
+        assert [host.link(0, peer).direct_links for peer in (1, 2)] == [None, 2]
+
+
+def test_deaths_that_leave_no_trace_are_blamed_one_by_one(toy, tmp_path):
+    with gpuhal.open(toy, timeout=60) as host:
+        for number in range(3):
+            (tmp_path / f"power.{number}").write_text("exit")
+        assert states(host) == ["failed", "failed", "failed", "ok"]
+
+
+def test_a_hang_is_not_blamed_for_a_death_beside_it(toy, tmp_path):
+    with gpuhal.open(toy, timeout=2 * TIMEOUT) as host:
+        (tmp_path / "power.0").write_text("hang")
+        (tmp_path / "power.2").write_text("exit")
+        devices = host.snapshot().devices
+    assert [it.health.state for it in devices] == ["failed", "ok", "failed", "ok"]
+    assert [devices[n].missing["power_watts"].reason for n in (0, 2)] == ["timeout", "driver_error"]
+
+
+def test_an_xid_survives_a_crash_later_in_the_same_snapshot(toy, tmp_path):
+    with gpuhal.open(toy, timeout=60) as host:
+        states(host)
+        (tmp_path / "xid.0").write_text("48")
+        assert host.devices[0].health().state == "failed"
+        (tmp_path / "power.3").write_text("crash")
+        assert [states(host)[0] for _ in range(2)] == ["failed"] * 2
+
+
+def test_an_xid_that_only_a_waiter_saw_survives_its_worker(toy, tmp_path):
+    with gpuhal.open(toy, timeout=60) as host:
+        (tmp_path / "xid.0").write_text("79")
+        assert host.devices[0].events.wait(60).code == 79
+        os.kill(worker_pid(host), signal.SIGKILL)
+        assert states(host) == ["failed", "ok", "ok", "ok"]
+
+
+def test_a_device_whose_uuid_becomes_readable_is_found_after_a_restart(toy, tmp_path):
+    (tmp_path / "no_uuid.2").touch()
+    with gpuhal.open(toy, timeout=60) as host:
+        assert host.devices[2].info.uuid is None
+        (tmp_path / "no_uuid.2").unlink()
+        os.kill(worker_pid(host), signal.SIGKILL)
+        assert states(host) == ["ok"] * 4
+
+
+def test_a_result_that_cannot_be_sent_costs_no_worker(host):
+    worker = worker_pid(host)
+    with pytest.raises(gpuhal.DriverError, match="not plain data"):
+        host.devices[0].details(["toy.handle"])
+    assert worker_pid(host) == worker
+
+
+def test_polling_a_stuck_device_takes_no_memory(host, tmp_path):
+    (tmp_path / "power.1").write_text("hang")
+    host.devices[1].metrics.read(["power_watts"])
+    gc.collect()
+    before = len(gc.get_objects())
+    for _ in range(1000):
+        assert not host.devices[1].metrics.read(["power_watts"])
+    gc.collect()
+    assert len(gc.get_objects()) - before < 500
+
+
+def test_a_setting_is_put_back_after_a_crash_in_the_block():
+    driver = stand_ins.nvml(chips=2)
+    with gpuhal.open(driver.plugin, timeout=60, writable=True) as host:
+        earlier = driver.chips[0].limit_mw
+        with host.devices[0].settings.temporarily({"power_limit_watts": 300}):
+            assert driver.chips[0].limit_mw == 300_000 != earlier
+            driver.crash("*", chip=1)
+            assert states(host) == ["ok", "failed"]
+        assert driver.chips[0].limit_mw == earlier
+
+
+ODD_PARENTS = {
+    "closed standard streams": "os.closerange(0, 3); host = start()",
+    "SIGCHLD ignored": "signal.signal(signal.SIGCHLD, signal.SIG_IGN); host = start()",
+    "opened in a thread that ends": """
+with ThreadPoolExecutor(1) as pool:
+    host = pool.submit(start).result()
+""",
+    "out of descriptors for a while": """
+host = start()
+pid = lambda: host.devices[0].metrics.read(["toy.pid_count"])["toy.pid_count"]
+worker, held = pid(), []
+waiters = [Thread(target=host.devices[0].events.wait, daemon=True) for _ in range(12)]
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+with contextlib.suppress(OSError):
+    while True:
+        held.append(os.dup(0))
+threading.excepthook = lambda arguments: None
+for waiter in waiters:
+    waiter.start()
+while all(waiter.is_alive() for waiter in waiters):
+    time.sleep(0.01)
+for descriptor in held:
+    os.close(descriptor)
+assert pid() == worker
+""",
+}
+
+
+@pytest.mark.parametrize("parent", ODD_PARENTS)
+def test_an_odd_parent_is_served_and_told_the_truth(toy, tmp_path, parent):
+    (tmp_path / "processes.1").write_text("crash")
+    script = f"""
+import contextlib, os, resource, signal, threading, time, gpuhal
+from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
+report = open(os.dup(1), "w")
+start = lambda: gpuhal.open({toy!r}, timeout=60)
+{ODD_PARENTS[parent]}
+print(host.snapshot().to_json(), file=report, flush=True)
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", script], stdin=subprocess.DEVNULL, timeout=120
+    )
+    devices = gpuhal.Snapshot.from_json(output.decode()).devices
+    assert [it.health.state for it in devices] == ["ok", "failed", "ok", "ok"]
+    assert "the worker crashed" in devices[1].health.findings[0].message
 
 
 @pytest.fixture

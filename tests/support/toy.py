@@ -1,16 +1,21 @@
 """A small SDK plugin whose argument is a folder. A file there named `CALL.N` makes that call on
-device N misbehave in the way that the file's text names."""
+device N misbehave in the way that the file's text names, and `any.N` does so for every call."""
 
 import ctypes
 import os
+import threading
 import time
 from pathlib import Path
 
 import gpuhal
 from gpuhal import sdk
 
+LIBRARY_LOCK = threading.Lock()
+
 
 def misbehave(folder, call, number=""):
+    with LIBRARY_LOCK:
+        pass
     path = Path(folder or "/nonexistent", f"{call}.{number}")
     try:
         fault = path.read_text()
@@ -25,6 +30,9 @@ def misbehave(folder, call, number=""):
         time.sleep(600)
     elif fault == "hang with the GIL":
         ctypes.PyDLL(None).sleep(600)
+    elif fault == "hang with the lock":
+        with LIBRARY_LOCK:
+            time.sleep(600)
     elif fault == "crash":
         ctypes.string_at(0)
     elif fault == "exit":
@@ -77,6 +85,7 @@ class ToyDevice(sdk.BaseDevice):
         )
 
     def may_fail(self, call):
+        misbehave(self.folder, "any", self.number)
         misbehave(self.folder, call, self.number)
 
     def setting(self, name, **choices):
@@ -94,7 +103,9 @@ class ToyDevice(sdk.BaseDevice):
     def identify(self):
         self.may_fail("identify")
         address = f"0000:{self.number + 0x10:02x}:00.0"
-        return gpuhal.DeviceInfo(uuid=f"TOY-{self.number}abc", name="Toy", pci_address=address)
+        nameless = Path(self.folder or "/nonexistent", f"no_uuid.{self.number}").exists()
+        uuid = None if nameless else f"TOY-{self.number}abc"
+        return gpuhal.DeviceInfo(uuid=uuid, name="Toy", pci_address=address)
 
     def rows(self):
         def power():
@@ -113,6 +124,9 @@ class ToyDevice(sdk.BaseDevice):
                 time.monotonic, {"pcie_receive_bytes_per_second": sdk.Field(scale=1000, rate=True)}
             ),
         ]
+
+    def facts(self):
+        return {"toy.handle": lambda: ctypes.c_void_p(1)}
 
     def processes(self):
         self.may_fail("processes")

@@ -71,13 +71,14 @@ class HostedDevice(Part):
         return tuple(self._call("processes"))
 
     def health(self) -> Health:
+        worker = self._plugin.channel.restarts
         try:
             health = self._call("health")
         except Closed:
             raise
         except GpuHalError as error:
             health = Health.from_error(error)
-        return self._plugin.judge(self._ref, health)
+        return self._plugin.judge(self._ref, health, worker)
 
     def partitions(self) -> Sequence[HostedDevice]:
         found = {}
@@ -110,7 +111,7 @@ class HostedDevice(Part):
         )
 
     def _in_snapshot(
-        self, read: DeviceSnapshot | GpuHalError, names: Sequence[str]
+        self, read: DeviceSnapshot | GpuHalError, names: Sequence[str], worker: int
     ) -> DeviceSnapshot:
         """What the plugin read, or the error in its place, under this device's identity."""
         if isinstance(read, GpuHalError):
@@ -119,11 +120,11 @@ class HostedDevice(Part):
         partitions = []
         for position, reported in enumerate(read.partitions):
             each = self._as_partition(reported, position)
-            health = self._plugin.judge(self._ref._replace(id=each.id), each.health)
+            health = self._plugin.judge(self._ref._replace(id=each.id), each.health, worker)
             partitions.append(evolve(each, health=health))
         return evolve(
             read,
             **identity_fields(self.info),
-            health=self._plugin.judge(self._ref, read.health),
+            health=self._plugin.judge(self._ref, read.health, worker),
             partitions=tuple(partitions),
         )

@@ -143,7 +143,9 @@ class Host:
             check_seconds("timeout", timeout)
         seconds = min(timeout or math.inf, self._timeout or math.inf)
         if window_seconds:
-            self._survey(names, seconds, whole=True)
+            began = time.monotonic()
+            self._survey(names, seconds / 2, whole=True)  # the two reads share the timeout
+            seconds = max(seconds - (time.monotonic() - began), seconds / 10)
             time.sleep(window_seconds)
         self._last_snapshot = snapshot = self._take_snapshot(names, seconds)
         return snapshot
@@ -205,9 +207,10 @@ class Host:
             requests = [Request(device._ref, "snapshot", (wanted, whole)) for device in devices]
             linked = tuple(device._ref for device in devices) if whole else ()
             requests.append(Request(None, "links", linked))
+            worker = plugin.channel.restarts
             *results, links = plugin.channel.call_each(requests, deadline)
             pairs = zip(devices, results, strict=True)
-            read = [device._in_snapshot(result, wanted) for device, result in pairs]
+            read = [device._in_snapshot(result, wanted, worker) for device, result in pairs]
             return read, [] if isinstance(links, GpuHalError) else links
 
         plugins = [plugin for plugin, devices in self._by_plugin.items() if devices]

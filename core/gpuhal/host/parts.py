@@ -180,8 +180,11 @@ class HostedEvents(Part):
             deadline = time.monotonic() + timeout
         while True:
             left = max(deadline - time.monotonic(), 0)
+            worker = self._plugin.channel.restarts
             event: Event | None = self._call("events.wait", min(left, _WAIT_SLICE_SECONDS))
             if event is not None:
+                if event.kind == EventKind.XID and event.code is not None and event.code >= 0:
+                    self._plugin.remember_xid(self._ref, event.code, worker)
                 return evolve(event, device=self._ref.id)
             if time.monotonic() >= deadline:
                 return None

@@ -145,7 +145,8 @@ class Session:
             return expected[0]
         for device in (*expected, *self._devices) if ref.identity else ():
             with contextlib.suppress(GpuHalError):
-                if identity_of(device.info) == ref.identity:
+                # By either, since a UUID that could not be read at open may be readable now.
+                if ref.identity in (device.info.uuid, str(device.info.pci_address)):
                     return device
         raise DeviceLost("the driver no longer lists this device")
 

@@ -9,34 +9,48 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Mapping
 
-from attrs import define
-
-from gpuhal.host.isolation.process import Exchange
+from gpuhal.host.isolation.exchange import Exchange, Worker
 from gpuhal.host.isolation.supervisor import Supervisor
 from gpuhal.host.requests import WRITES, Ref, Request
 from gpuhal.model.errors import DeviceTimeout, DriverError, GpuHalError
 
-_FIRST_RETRY_AFTER_CRASH_SECONDS = 0.5
+_FIRST_RETRY_SECONDS = 0.5
 _FIRST_RETRY_AFTER_HANG_SECONDS = 5
 _LONGEST_RETRY_SECONDS = 30
-
-# What a case blocks: a device's position, an operation, or both. None stands for any.
-Scope = tuple[int | None, str | None]
+_BYSTANDER_RETRY_LIMIT_SECONDS = 1  # so that the real culprit does not keep the others waiting
 
 
-@define(eq=False)
+def _devices(request: Request) -> frozenset[int]:
+    return frozenset(it.position for it in (request.ref, *request.arguments) if isinstance(it, Ref))
+
+
 class _Case:
-    request: Request
-    message: str
-    delay: float
-    due: float
-    stuck_in: tuple[Exchange, int] | None = None
+    """A call that was set aside. It blocks the same operation on the same devices."""
+
+    def __init__(
+        self,
+        request: Request,
+        message: str,
+        stuck_in: tuple[Exchange, int] | None = None,
+        *,
+        bystander: bool = False,
+    ) -> None:
+        self.request = request
+        self.stuck_in = stuck_in
+        self.devices = _devices(request)
+        # A hang blocks its whole device, but one about several does not show which is stuck.
+        self.operation = None if stuck_in and len(self.devices) == 1 else request.operation
+        self.key = self.devices, self.operation
+        self.bystander = bystander  # it may only have waited for a lock, so it is retried at once
+        self._delay = _FIRST_RETRY_AFTER_HANG_SECONDS if stuck_in else _FIRST_RETRY_SECONDS
+        self.due = time.monotonic() + (0 if bystander else self._delay)
+        self._message = message
 
     def error(self, ref: Ref | None) -> GpuHalError:
         kind = DeviceTimeout if self.stuck_in else DriverError
-        return kind(self.message, device=ref.id if ref else None)
+        return kind(self._message, device=ref.id if ref else None)
 
     def has_returned(self) -> bool:
         if self.stuck_in is None:
@@ -45,23 +59,21 @@ class _Case:
         exchange.collect(0)
         return index in exchange.results
 
-
-def _peers(request: Request) -> Iterator[Ref]:
-    return (argument for argument in request.arguments if isinstance(argument, Ref))
-
-
-def _own_scope(request: Request) -> Scope:
-    return request.ref.position if request.ref else None, request.operation
+    def postpone(self) -> None:
+        if not self.bystander:
+            self._delay = min(self._delay * 2, _LONGEST_RETRY_SECONDS)
+        self.bystander = False
+        self.due = time.monotonic() + self._delay
 
 
 class Quarantine:
     def __init__(self, supervisor: Supervisor, timeout: float) -> None:
         self._supervisor = supervisor
         self._timeout = timeout
-        self._cases: dict[Scope, _Case] = {}
+        self._cases: dict[object, _Case] = {}
         self._lock = threading.Lock()
         self._wake = threading.Event()
-        self._retrying = False
+        self._retrying = self._closed = False
 
     def __bool__(self) -> bool:
         return bool(self._cases)
@@ -70,100 +82,124 @@ class Quarantine:
         """The error to raise at once in place of making this call, if there is one."""
         if not self._cases:
             return None
-        peers = () if request.operation == "links" else _peers(request)
-        devices = [(ref.position, None) for ref in (request.ref, *peers) if ref is not None]
-        case = next(filter(None, map(self._open_case, [_own_scope(request), *devices])), None)
-        return case.error(request.ref) if case else None
+        devices = _devices(request)
+        for case in self._all():
+            blocks = case.devices <= devices and case.operation in (None, request.operation)
+            if blocks and self._is_open(case):
+                return case.error(request.ref)
+        return None
 
     def trouble(self, ref: Ref) -> GpuHalError | None:
-        cases = (self._open_case(scope) for scope in list(self._cases) if scope[0] == ref.position)
-        return next(
-            (case.error(ref) for case in cases if case and not any(_peers(case.request))), None
-        )
+        cases = (case for case in self._all() if case.devices == {ref.position})
+        return next((case.error(ref) for case in cases if self._is_open(case)), None)
 
-    def hung(self, request: Request, exchange: Exchange, index: int) -> GpuHalError:
-        # A call about several devices does not show which of them is stuck.
-        about_one = request.ref is not None and not any(_peers(request))
-        scope = _own_scope(request)
-        message = f"{request.operation} did not return within {exchange.seconds:.1f} s"
-        delay = _FIRST_RETRY_AFTER_HANG_SECONDS
-        case = _Case(request, message, delay, time.monotonic() + delay, (exchange, index))
-        return self._admit((scope[0], None) if about_one else scope, case)
+    def hung(
+        self, exchange: Exchange, stuck: Mapping[int, Request], frozen: bool
+    ) -> dict[int, GpuHalError]:
+        """Set aside the calls that are stuck in an exchange, given oldest first."""
+        # Only a worker's first stuck call is surely to blame, and in a frozen one not even that.
+        bystander = frozen or any(it.worker is exchange.worker for it in self._exchanges())
+        cases = {}
+        for n, request in stuck.items():
+            message = f"{request.operation} did not return within {exchange.seconds:.1f} s"
+            cases[n] = _Case(request, message, (exchange, n), bystander=bystander)
+            bystander = True
+        self._admit(*cases.values())
+        self._abandon_if_unneeded(exchange)
+        return {n: case.error(case.request.ref) for n, case in cases.items()}
 
     def crashed(self, request: Request, cause: str) -> GpuHalError:
-        message = f"the worker {cause} in {request.operation}"
-        delay = _FIRST_RETRY_AFTER_CRASH_SECONDS
-        case = _Case(request, message, delay, time.monotonic() + delay)
-        if request.operation in WRITES:
-            return case.error(request.ref)
-        return self._admit(_own_scope(request), case)
+        case = _Case(request, f"the worker {cause} in {request.operation}")
+        if request.operation not in WRITES:
+            self._admit(case)
+        return case.error(request.ref)
 
     def close(self) -> None:
         with self._lock:
-            cases, self._cases = self._cases, {}
+            exchanges, self._cases, self._closed = self._exchanges(), {}, True
         self._wake.set()
-        for case in cases.values():
-            if case.stuck_in:
-                case.stuck_in[0].abandon()
-
-    def _open_case(self, scope: Scope) -> _Case | None:
-        case = self._cases.get(scope)
-        if case is not None and case.has_returned():
-            self._discharge(scope, case)
-            return None
-        return case
-
-    def _discharge(self, scope: Scope, case: _Case) -> None:
-        with self._lock:
-            if self._cases.get(scope) is case:
-                del self._cases[scope]
-            others = {other.stuck_in[0] for other in self._cases.values() if other.stuck_in}
-        if case.stuck_in and case.stuck_in[0] not in others:
-            case.stuck_in[0].abandon()
-
-    def _admit(self, scope: Scope, case: _Case) -> GpuHalError:
-        with self._lock:
-            kept = self._cases.setdefault(scope, case)
-            if not self._retrying:
-                self._retrying = True
-                arguments = weakref.ref(self), self._wake
-                threading.Thread(target=_retry, args=arguments, name="gpuhal", daemon=True).start()
-        if kept is not case:
-            self._discharge(scope, case)
-        self._wake.set()
-        return case.error(case.request.ref)
+        for exchange in exchanges:
+            exchange.abandon()
 
     def retry_what_is_due(self) -> float | None:
-        """Try one case. Gives the time until the next is due, or None when there are no more."""
+        """Gives the time to wait before calling again, or None when no case is left."""
         with self._lock:
             if not self._cases:
                 self._retrying = False
                 return None
-            scope, case = min(self._cases.items(), key=lambda item: item[1].due)
-        if case.due > time.monotonic():
-            return case.due - time.monotonic()
-        if self._open_case(scope) is case and self._works_again(case.request):
-            if case.stuck_in and not case.has_returned():
-                # The others that it held stay set aside until each has passed its own retry.
-                self._supervisor.replace(case.stuck_in[0].worker)
-            self._discharge(scope, case)
-        case.delay = min(case.delay * 2, _LONGEST_RETRY_SECONDS)
-        case.due = time.monotonic() + case.delay
-        return 0
+            cases, now = sorted(self._all(), key=lambda case: case.due), time.monotonic()
+        if due := [case for case in cases if case.due <= now and self._is_open(case)]:
+            self._retry_in_a_spare(due)
+        return 0 if due else cases[0].due - now
 
-    def _works_again(self, request: Request) -> bool:
-        if request.operation in WRITES:  # never made twice
-            request = Request(request.ref, "health")
+    def _all(self) -> list[_Case]:
+        return list(self._cases.values())
+
+    def _exchanges(self) -> set[Exchange]:
+        return {case.stuck_in[0] for case in self._all() if case.stuck_in}
+
+    def _is_open(self, case: _Case) -> bool:
+        if case.has_returned():
+            self._discharge(case)
+            return False
+        return True
+
+    def _admit(self, *cases: _Case) -> None:
+        with self._lock:
+            for case in () if self._closed else cases:
+                self._cases.setdefault(case.key, case)
+            if self._cases and not self._retrying:
+                arguments = weakref.ref(self), self._wake
+                threading.Thread(target=_retry, args=arguments, name="gpuhal", daemon=True).start()
+                self._retrying = True
+        self._wake.set()
+
+    def _discharge(self, case: _Case) -> None:
+        with self._lock:
+            if self._cases.get(case.key) is case:
+                del self._cases[case.key]
+        if case.stuck_in:
+            self._abandon_if_unneeded(case.stuck_in[0])
+
+    def _abandon_if_unneeded(self, exchange: Exchange) -> None:
+        if exchange not in self._exchanges():
+            exchange.abandon()
+
+    def _retry_in_a_spare(self, cases: list[_Case]) -> None:
+        """Try the cases in turn until one fails, which costs the spare."""
+        failed = cases
         with contextlib.suppress(GpuHalError, OSError), contextlib.ExitStack() as after:
             spare = self._supervisor.spare()
             after.callback(spare.starting.abandon)
             after.callback(spare.end)
             patience = time.monotonic() + self._timeout + _FIRST_RETRY_AFTER_HANG_SECONDS
             if self._supervisor.await_start(spare, patience).device_count:
-                exchange = spare.ask([request], time.monotonic() + self._timeout)
-                exchange.abandon()
-                return exchange.complete
-        return False
+                for case in cases:
+                    failed = [case]
+                    if not self._works_in(spare, case):
+                        break
+                    self._acquit(case)
+        for case in failed:
+            case.postpone()
+
+    def _works_in(self, spare: Worker, case: _Case) -> bool:
+        request, seconds = case.request, self._timeout
+        if request.operation in WRITES:  # never made twice
+            request = Request(request.ref, "health")
+        if case.bystander:
+            seconds = min(seconds, _BYSTANDER_RETRY_LIMIT_SECONDS)
+        exchange = spare.ask([request], time.monotonic() + seconds)
+        exchange.abandon()
+        return exchange.complete
+
+    def _acquit(self, case: _Case) -> None:
+        if case.stuck_in and not case.has_returned():
+            # The others that it held stay set aside until each has passed its own retry.
+            self._supervisor.retire(case.stuck_in[0].worker)
+        self._discharge(case)
+        for other in self._all():
+            if case.devices <= other.devices:  # their fault may have passed too
+                other.due = min(other.due, time.monotonic())
 
 
 def _retry(reference: weakref.ref[Quarantine], wake: threading.Event) -> None:

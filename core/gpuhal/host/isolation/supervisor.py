@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import time
 
-from gpuhal.host.isolation.process import Death, Launch, Worker
+from gpuhal.host.isolation.exchange import Worker
+from gpuhal.host.isolation.process import Launch
 from gpuhal.host.loading import Started
 from gpuhal.model.errors import Closed, DeviceTimeout, DriverError, GpuHalError
 
@@ -20,7 +21,7 @@ class Supervisor:
         self.restarts = 0
         self._launch = launch
         self._timeout = timeout
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()  # never held while waiting, so it overruns no deadline
         self._closed = False
         self._worker: Worker | None = Worker(launch, time.monotonic() + timeout, fork=fork)
         self._ready: Worker | None = None
@@ -29,6 +30,10 @@ class Supervisor:
         self._failures = 0
         self._not_before = 0.0
         self._last_failure = ""
+
+    @property
+    def is_ready(self) -> bool:
+        return self._ready is not None
 
     def first_start(self, deadline: float) -> Started:
         worker = self._worker
@@ -52,23 +57,46 @@ class Supervisor:
         """The running worker, after a restart if the last one has ended."""
         if (worker := self._ready) is not None:
             return worker
-        if not self._lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
-            raise DeviceTimeout("the plugin's worker is restarting")
+        worker = self._starting_worker(deadline)
         try:
-            return self._ready or self._restart(deadline)
-        finally:
-            self._lock.release()
+            # A start that outlasts one call goes on, and later calls do not wait for it again.
+            started = self.await_start(worker, min(deadline, worker.born + self._timeout))
+            if started.status and not started.running:
+                raise DriverError(f"the plugin did not start again: {started.status.detail}")
+        except GpuHalError as error:
+            self._check_open()
+            overdue = time.monotonic() > worker.born + self._timeout + _START_PATIENCE_SECONDS
+            if overdue or not isinstance(error, DeviceTimeout):
+                self.retire(worker, error.detail)
+                worker.starting.abandon()
+            raise
+        with self._lock:
+            self._check_open()
+            if self._worker is worker:
+                self._ready = worker
+        return worker
 
-    def bury(self, worker: Worker) -> Death:
-        """Note that a worker has crashed."""
-        death = worker.end(crashed=True)
-        # When the crash is pinned on a call, that call is set aside, so no back-off is needed.
-        self._retire(worker, None if death.thread else f"the worker {death.cause}")
-        return death
+    def retire(self, worker: Worker, failure: str | None = None) -> None:
+        """End a worker. The next call starts another, after a back-off if there was a `failure`.
 
-    def replace(self, worker: Worker) -> None:
-        """End a worker that holds a stuck call. The next call starts another."""
-        self._retire(worker, None)
+        There is none where a call was to blame, since that call is set aside.
+        """
+        worker.end()
+        with self._lock:
+            if failure is None:
+                self._failures, self._not_before = 0, 0.0
+            if self._worker is not worker:
+                return
+            self._worker = self._ready = None
+            self._ended.append(worker)
+            self.restarts += 1
+            if failure is not None:
+                now = time.monotonic()
+                steady = worker.starting.complete and now - worker.born > _STEADY_SECONDS
+                self._failures = 1 if steady else self._failures + 1
+                back_off = 0.05 * (2 ** min(self._failures - 1, 10) - 1)
+                self._not_before = now + min(back_off, _LONGEST_BACK_OFF_SECONDS)
+                self._last_failure = failure
 
     def spare(self) -> Worker:
         """A second worker, in which to try a call that was set aside. The caller ends it."""
@@ -80,67 +108,36 @@ class Supervisor:
 
     def close(self) -> Worker | None:
         """Start no more workers, and give the one that is ready, for the caller to end."""
-        self._closed = True
-        ready, self._ready = self._ready, None
+        with self._lock:
+            self._closed = True
+            ready, self._ready = self._ready, None
         for worker in (self._worker, self._spare):
             if worker is not None and worker is not ready:
                 worker.end()
                 worker.starting.abandon()
         return ready
 
-    def _check_room(self, most: int) -> None:
+    def _check_open(self) -> None:
         if self._closed:
             raise Closed("this host is closed")
+
+    def _check_room(self, most: int) -> None:
+        self._check_open()
         self._ended = [worker for worker in self._ended if not worker.is_gone()]
         if sum(worker.death is not None for worker in self._ended) >= most:
             raise DeviceTimeout("earlier workers are stuck in the driver and cannot be killed")
 
-    def _retire(self, worker: Worker, failure: str | None) -> None:
-        worker.end()
-        if self._ready is worker:
-            self._ready = None
-        if self._worker is not worker:
-            return  # without the lock, which a restart may hold for long
-        with self._lock:
-            if self._worker is not worker:
-                return
-            self._worker = None
-            self._ended.append(worker)
-            self.restarts += 1
-            if failure is not None:
-                now = time.monotonic()
-                steady = worker.starting.complete and now - worker.born > _STEADY_SECONDS
-                self._failures = 1 if steady else self._failures + 1
-                back_off = 0.05 * (2 ** min(self._failures - 1, 10) - 1)
-                self._not_before = now + min(back_off, _LONGEST_BACK_OFF_SECONDS)
-                self._last_failure = failure
-
-    def _restart(self, deadline: float) -> Worker:
-        if self._worker is not None and self._worker.death is not None:
-            self._retire(self._worker, None)
-        if self._worker is None:
-            wait = self._not_before - time.monotonic()
+    def _starting_worker(self, deadline: float) -> Worker:
+        wait = self._not_before - time.monotonic()
+        if wait > 0:
             if wait > min(0.5, deadline - time.monotonic()):
                 raise DriverError(f"{self._last_failure}; it restarts in {wait:.1f} s")
-            time.sleep(max(wait, 0))
-            self._check_room(_MOST_UNKILLABLE)
-            try:
-                self._worker = Worker(self._launch, deadline)
-            except OSError as error:
-                raise DriverError(f"cannot start a worker: {error}") from None
-        worker = self._worker
-        try:
-            # A start that outlasts one call goes on, and later calls do not wait for it again.
-            started = self.await_start(worker, min(deadline, worker.born + self._timeout))
-            if started.status and not started.running:
-                raise DriverError(f"the plugin did not start again: {started.status.detail}")
-            if self._closed:
-                raise Closed("this host is closed")
-        except GpuHalError as error:
-            overdue = time.monotonic() > worker.born + self._timeout + _START_PATIENCE_SECONDS
-            if overdue or not isinstance(error, DeviceTimeout):
-                worker.starting.abandon()
-                self._retire(worker, error.detail)
-            raise
-        self._ready = worker
-        return worker
+            time.sleep(wait)
+        with self._lock:
+            if self._worker is None:
+                self._check_room(_MOST_UNKILLABLE)
+                try:
+                    self._worker = Worker(self._launch, deadline)
+                except OSError as error:
+                    raise DriverError(f"cannot start a worker: {error}") from None
+            return self._worker

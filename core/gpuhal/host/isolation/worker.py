@@ -7,7 +7,6 @@ import contextlib
 import faulthandler
 import fcntl
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -46,7 +45,10 @@ def _die_with_parent(lifeline_fd: int) -> None:
     if hasattr(fcntl, "F_SETSIG"):
         fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        with contextlib.suppress(BlockingIOError):
+            os.read(lifeline_fd, 1)
+            os._exit(0)  # it had closed already
 
 
 def _portable(result: Any) -> Any:
@@ -89,7 +91,9 @@ class _Server:
 def _answer(wire: Wire, index: int, result: Any) -> None:
     try:
         wire.send((ANSWERED, index, result))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+    except EOFError:
+        raise
+    except Exception as error:
         wire.send((ANSWERED, index, errors.DriverError(f"the result is not plain data: {error}")))
 
 
@@ -107,6 +111,7 @@ class _Batch:
 
     def run(self, seconds: float) -> None:
         give_up_at, threads = time.monotonic() + seconds / 2, 1
+        self._deadline = time.monotonic() + seconds
         with self._changed:
             while self._waiting:
                 for _ in range(min(threads, len(self._waiting))):
@@ -129,6 +134,8 @@ class _Batch:
                 self._perform(index, self._requests[index])
 
     def _perform(self, index: int, request: Request) -> None:
+        if time.monotonic() > self._deadline:
+            return  # nobody waits for it, and it would only slow the next batch
         with self._changed, contextlib.suppress(EOFError):
             self._wire.send((BEGUN, index, threading.get_ident()))
         result = self._server.perform(request)
