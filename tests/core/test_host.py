@@ -125,6 +125,12 @@ def test_xids_reach_both_health_and_the_waiter_until_acknowledged(host, tmp_path
     assert device.health() == gpuhal.Health("ok")
 
 
+def test_a_failing_poll_does_not_hide_the_xids_that_came_before(host, tmp_path):
+    for text in ("48", "error"):
+        (tmp_path / "xid.0").write_text(text)
+        assert [finding.code for finding in host.devices[0].health().findings] == ["xid_48"]
+
+
 def test_a_scheduler_overrides_the_health_table(toy, isolated, tmp_path):
     (tmp_path / "xid.0").write_text("94")
     overrides = {"xid_94": ("critical", "drain")}
@@ -149,6 +155,12 @@ def test_settings_are_checked_and_restored_after_a_half_failed_change(host, tmp_
     with pytest.raises(gpuhal.DriverError), settings.temporarily(change):
         pytest.fail("the block must not run")
     assert settings.get("power_limit_watts").current == 300
+
+
+def test_a_setting_that_cannot_be_put_back_is_named(host, tmp_path):
+    change = host.devices[0].settings.temporarily({"power_limit_watts": 200})
+    with pytest.raises(gpuhal.DeviceLost, match="power_limit_watts could not be put back"), change:
+        (tmp_path / "power_limit_watts.0").write_text("lost")
 
 
 def test_nothing_writes_unless_writable(toy, isolated):

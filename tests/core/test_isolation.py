@@ -95,6 +95,12 @@ def test_a_snapshot_can_be_given_less_time_than_the_host(toy, tmp_path):
         assert "within 2.0 s" in host.snapshot(timeout=2).devices[1].missing["power_watts"].detail
 
 
+def test_both_reads_of_a_windowed_snapshot_share_one_timeout(host, tmp_path):
+    (tmp_path / "power.1").write_text("hang")
+    stuck = host.snapshot(window_seconds=0.1).devices[1]
+    assert f"within {TIMEOUT / 2} s" in stuck.missing["power_watts"].detail
+
+
 def test_a_hang_in_a_link_fails_no_device(host, tmp_path):
     (tmp_path / "link.2").write_text("hang")
     snapshot = host.snapshot()

@@ -55,6 +55,8 @@ class ToyEvents(sdk.EventQueue):
         if not self.path.exists():
             time.sleep(timeout)
             return None
+        if self.path.read_text() == "error":
+            raise gpuhal.DriverError("the event set is broken")
         code = int(self.path.read_text())
         self.path.unlink()
         return gpuhal.Event(kind=gpuhal.EventKind.XID, time=time.time(), code=code)

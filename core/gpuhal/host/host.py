@@ -18,6 +18,7 @@ from gpuhal.host.parts import check_seconds, hosted_by, known_names, link_from_s
 from gpuhal.host.plugin import Plugin
 from gpuhal.host.requests import Request
 from gpuhal.host.sampling import PATIENCE_SECONDS
+from gpuhal.host.session import PairLinks
 from gpuhal.model.errors import Closed, GpuHalError
 from gpuhal.model.lookup import find_device
 from gpuhal.model.metrics import MetricSpec
@@ -183,7 +184,15 @@ class Host:
         taken_at = datetime.now(timezone.utc).replace(microsecond=0)
         surveys = self._survey(names, seconds, whole)
         self._gate.check()
-        links = {(link.a, link.b): link for _, found in surveys for link in found}
+        links: PairLinks = {}
+        for _, found in surveys:
+            links |= found
+
+        def link(a: HostedDevice, b: HostedDevice) -> Link:
+            if (known := links.get((a.info.id, b.info.id))) is None:
+                return link_from_sysfs(a, b)
+            return Link(a=a.info.id, b=b.info.id, path=known[0], direct_links=known[1])
+
         return Snapshot(
             taken_at=taken_at,
             hostname=os.uname().nodename if hasattr(os, "uname") else None,
@@ -191,17 +200,16 @@ class Host:
             plugins=self._statuses,
             devices=tuple(device for devices, _ in surveys for device in devices),
             links=tuple(
-                links.get((a.info.id, b.info.id)) or link_from_sysfs(a, b)
-                for a, b in itertools.combinations(self._devices if whole else (), 2)
+                itertools.starmap(link, itertools.combinations(self._devices if whole else (), 2))
             ),
         )
 
     def _survey(
         self, names: tuple[str, ...] | None, seconds: float, whole: bool
-    ) -> list[tuple[list[DeviceSnapshot], list[Link]]]:
+    ) -> list[tuple[list[DeviceSnapshot], PairLinks]]:
         deadline = time.monotonic() + seconds
 
-        def read(plugin: Plugin) -> tuple[list[DeviceSnapshot], list[Link]]:
+        def read(plugin: Plugin) -> tuple[list[DeviceSnapshot], PairLinks]:
             devices = self._by_plugin[plugin]
             wanted = plugin.snapshot_metrics if names is None else names
             requests = [Request(device._ref, "snapshot", (wanted, whole)) for device in devices]
@@ -211,7 +219,7 @@ class Host:
             *results, links = plugin.channel.call_each(requests, deadline)
             pairs = zip(devices, results, strict=True)
             read = [device._in_snapshot(result, wanted, worker) for device, result in pairs]
-            return read, [] if isinstance(links, GpuHalError) else links
+            return read, {} if isinstance(links, GpuHalError) else links
 
         plugins = [plugin for plugin, devices in self._by_plugin.items() if devices]
         return side_by_side(read, plugins) if self._timeout else [read(each) for each in plugins]

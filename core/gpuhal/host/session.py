@@ -19,7 +19,7 @@ from gpuhal.model.enums import LinkPath
 from gpuhal.model.errors import Closed, DeviceLost, GpuHalError, NotSupported, as_gpuhal_error
 from gpuhal.model.health import Health
 from gpuhal.model.metrics import METRICS
-from gpuhal.model.records import DeviceInfo, Link
+from gpuhal.model.records import DeviceInfo
 from gpuhal.model.sample import Sample
 from gpuhal.model.snapshot import DeviceSnapshot, identity_fields
 from gpuhal.sdk.capabilities import find_member, probe_capabilities
@@ -32,6 +32,9 @@ _FURTHER_READS = {
     "affinity": "topology.affinity",
     "board": "topology.board",
 }
+
+# A path and a count of direct links for each pair of ids. Not records, which pickle slowly.
+PairLinks = dict[tuple[str, str], tuple[LinkPath, int | None]]
 
 
 def identity_of(info: DeviceInfo) -> str | None:
@@ -230,13 +233,13 @@ class Session:
             partitioned=partitioned,
         )
 
-    def _links(self, _: None, *refs: Ref) -> list[Link]:
+    def _links(self, _: None, *refs: Ref) -> PairLinks:
         devices = {}
         for ref in refs:
             with contextlib.suppress(GpuHalError):
                 devices[ref.id] = self._device(ref)
         links = getattr(self._backend, "links", pairwise_links)(list(devices.values()))
-        return [
-            Link(a=a, b=b, path=LinkPath(link.path), direct_links=link.direct_links)
-            for (a, b), link in zip(itertools.combinations(devices, 2), links, strict=True)
-        ]
+        return {
+            pair: (LinkPath(link.path), link.direct_links)
+            for pair, link in zip(itertools.combinations(devices, 2), links, strict=True)
+        }

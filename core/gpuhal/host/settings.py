@@ -104,7 +104,10 @@ class HostedSettings(Part):
     def _restore(self, name: str, value: SettingValue | None) -> None:
         try:
             self._write(name, value)
-        except GpuHalError:
-            # A write that was refused changed nothing, and its own error is the one to see.
-            if self._restorable(name) != value:
-                raise
+        except GpuHalError as error:
+            with contextlib.suppress(GpuHalError):
+                # A write that was refused changed nothing, and its own error is the one to see.
+                if self._restorable(name) == value:
+                    return
+            error.message = f"{name} could not be put back: {error.message}"
+            raise

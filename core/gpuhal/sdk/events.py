@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, deque
 
 from gpuhal.model.enums import EventKind
+from gpuhal.model.errors import DeviceLost, DeviceTimeout, GpuHalError
 from gpuhal.model.records import Event
 
 _BACKLOG = 1024
@@ -48,6 +49,10 @@ class EventQueue(ABC):
                 for _ in range(_BACKLOG):
                     if not self._take(0):
                         break
+            except GpuHalError as error:
+                # A poll that fails must not make a device with known Xids look healthy.
+                if not self._xids or isinstance(error, DeviceLost | DeviceTimeout):
+                    raise
             finally:
                 self._polling.release()
         return dict(self._xids)
