@@ -181,7 +181,7 @@ def test_a_full_disk_is_an_error(toy):
     with open("/dev/full", "w") as full:
         result = run_gpuhal("-p", toy, capture_output=False, stdout=full, stderr=subprocess.PIPE)
     assert result.returncode == 2
-    assert result.stderr.splitlines() == ["gpuhal: [Errno 28] No space left on device"]
+    assert result.stderr.splitlines() == ["gpuhal: No space left on device"]
 
 
 def test_list_loads_no_library_that_it_does_not_need(toy):

@@ -165,6 +165,7 @@ def test_a_waiver_accepts_a_failure_and_one_for_a_rule_that_did_not_run_is_not_s
         {"rule": "TMP-001", "reason": "no sensor", "device": "zero_*"},
         {"rule": "RUN-008", "reason": "a slow slot"},
     )
+    path.write_text(path.read_text(), encoding="utf-16")  # as PowerShell saves it
     report = conformance.run("acme:zero_for_no_sensor", only=["TMP", "RUN"], waivers=path)
     (waived,) = (result for result in report.results if result.verdict == "waived")
     assert report.passed and (waived.detail, waived.seen) == ("no sensor", "0 C")

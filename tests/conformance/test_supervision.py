@@ -9,7 +9,7 @@ import pytest
 
 from gpuhal import conformance
 from support.command import GPUHAL
-from support.cudart import eventually
+from support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("acme")
 
@@ -111,7 +111,7 @@ def start(plugin, *options):
 def test_a_setting_is_restored_when_the_run_is_interrupted(tmp_path, cap, number, status, mode):
     options = "--allow-writes", "--only=SET-004", mode
     with start(f"acme:stalls_after_a_write@{tmp_path}", *options) as command:
-        eventually(lambda: cap() != 450)
+        until(lambda: cap() != 450)
         command.send_signal(number)
         command.send_signal(number)  # an impatient second one must not cut the restoring short
         assert command.wait(60) in (status, -number)
@@ -121,10 +121,10 @@ def test_a_setting_is_restored_when_the_run_is_interrupted(tmp_path, cap, number
 def test_the_child_restores_a_setting_when_the_command_is_killed(tmp_path, cap):
     plugin = f"acme:stalls_after_a_write@{tmp_path}"
     with start(plugin, "--allow-writes", "--only=SET-004") as command:
-        eventually(lambda: cap() != 450)
+        until(lambda: cap() != 450)
         command.kill()
     (tmp_path / "go on").touch()
-    eventually(lambda: cap() == 450)
+    until(lambda: cap() == 450)
 
 
 def running(pid):
@@ -139,9 +139,9 @@ def test_no_load_outlives_an_interrupted_run(tmp_path, load_command):
     pids = tmp_path / "pids"
     # The cards do not look in this folder, so the load never shows and the rule keeps waiting.
     with start("acme", "--only=LOD", "--load", shlex.join(load_command(tmp_path))) as command:
-        eventually(lambda: pids.exists() and pids.read_text().strip())
+        until(lambda: pids.exists() and pids.read_text().strip())
         command.terminate()
-    eventually(lambda: not any(map(running, pids.read_text().split())))
+    until(lambda: not any(map(running, pids.read_text().split())))
 
 
 def test_a_load_that_fails_is_quoted():

@@ -86,6 +86,7 @@ def test_a_plugins_bug_is_a_driver_error(host, tmp_path):
     with pytest.raises(gpuhal.DriverError, match="TOY-0abc: ZeroDivisionError: a bug"):
         host.devices[0].processes()
     assert host.snapshot().devices[0].processes is None
+    assert host.devices[0].details(["toy.handle"]).missing == {"toy.handle": "driver_error"}
 
 
 def test_a_device_with_no_identity_keeps_its_place(toy, isolated, tmp_path):

@@ -7,22 +7,15 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
 from pathlib import Path
 
 import pytest
 
 import gpuhal
 from support import stand_ins
+from support.waiting import until
 
 TIMEOUT = 3
-
-
-def eventually(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
 
 
 def is_running(pid):
@@ -68,7 +61,7 @@ def test_a_hang_costs_one_device_until_its_call_returns(host, tmp_path):
     assert sum(line.startswith(f"{worker} ") for line in faulty_calls(tmp_path)) == 1
 
     (tmp_path / "power.1").unlink()
-    eventually(lambda: states(host) == ["ok"] * 4)
+    until(lambda: states(host) == ["ok"] * 4)
     assert worker_pid(host) == worker
 
 
@@ -77,14 +70,14 @@ def test_a_call_that_never_returns_is_left_behind_once_the_fault_has_passed(host
     (tmp_path / "power.1").write_text("hang for good")
     assert states(host) == ["ok", "failed", "ok", "ok"]
     (tmp_path / "power.1").unlink()
-    eventually(lambda: states(host) == ["ok"] * 4)
-    eventually(lambda: not is_running(worker))
+    until(lambda: states(host) == ["ok"] * 4)
+    until(lambda: not is_running(worker))
 
 
 def test_a_hang_that_holds_the_gil_still_costs_one_device(host, tmp_path):
     (tmp_path / "power.1").write_text("hang with the GIL")
     assert states(host)[:2] == ["ok", "failed"]
-    eventually(lambda: states(host) == ["ok", "failed", "ok", "ok"])
+    until(lambda: states(host) == ["ok", "failed", "ok", "ok"])
     pids = {int(line.split()[0]) for line in faulty_calls(tmp_path)}
     assert sum(map(is_running, pids)) <= 1
 
@@ -107,7 +100,7 @@ def test_a_hang_in_a_link_fails_no_device(host, tmp_path):
     assert [device.health.state for device in snapshot.devices] == ["ok"] * 4
     assert {link.direct_links for link in snapshot.links} == {None}
     (tmp_path / "link.2").unlink()
-    eventually(lambda: {link.direct_links for link in host.snapshot().links} == {2})
+    until(lambda: {link.direct_links for link in host.snapshot().links} == {2})
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("crash", "Segmentation"), ("exit", "status 3")])
@@ -122,12 +115,12 @@ def test_a_crash_costs_one_device_in_the_same_snapshot(toy, tmp_path, fault, cau
         assert sampler.read()["power_watts"] == 74.5
 
         worker, crashes = worker_pid(host), len(faulty_calls(tmp_path))
-        eventually(lambda: len(faulty_calls(tmp_path)) > crashes)  # tried again, elsewhere
+        until(lambda: len(faulty_calls(tmp_path)) > crashes)  # tried again, elsewhere
         assert states(host) == ["ok", "failed", "ok", "ok"]
         assert worker_pid(host) == worker
 
         (tmp_path / "power.1").unlink()
-        eventually(lambda: states(host) == ["ok"] * 4)
+        until(lambda: states(host) == ["ok"] * 4)
 
 
 def test_a_crash_is_not_blamed_on_calls_beside_it(toy, tmp_path):
@@ -173,7 +166,7 @@ def test_a_worker_that_cannot_start_again_backs_off_and_recovers(toy, tmp_path):
             assert states(host) == ["failed"] * 4
         assert len(faulty_calls(tmp_path)) < 10
         (tmp_path / "open.").unlink()
-        eventually(lambda: states(host) == ["ok"] * 4)
+        until(lambda: states(host) == ["ok"] * 4)
 
 
 @pytest.mark.parametrize("fault", ["hang", "crash"])
@@ -218,7 +211,7 @@ def test_devices_behind_a_stuck_calls_lock_come_back_before_it_is_retried(host, 
     (tmp_path / "power.1").write_text("hang with the lock")
     (tmp_path / "power.3").write_text("only logged")
     assert states(host)[1] == "failed"
-    eventually(lambda: states(host) == ["ok", "failed", "ok", "ok"])
+    until(lambda: states(host) == ["ok", "failed", "ok", "ok"])
     devices = [line.split()[2] for line in faulty_calls(tmp_path)]
     assert devices[devices.index("1") + 1] == "3"
 
@@ -278,7 +271,7 @@ def test_a_device_whose_uuid_becomes_readable_is_found_after_a_restart(toy, tmp_
 def test_a_result_that_cannot_be_sent_costs_no_worker(host):
     worker = worker_pid(host)
     with pytest.raises(gpuhal.DriverError, match="not plain data"):
-        host.devices[0].details(["toy.handle"])
+        host.devices[0].details(["toy.odd"])
     assert worker_pid(host) == worker
 
 
@@ -376,7 +369,7 @@ def stuck_script(toy, tmp_path):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = subprocess.Popen([sys.executable, script], **pipes, start_new_session=True)
         started.append(process)
-        eventually(lambda: faulty_calls(tmp_path))
+        until(lambda: faulty_calls(tmp_path))
         return process, int(faulty_calls(tmp_path)[0].split()[0])
 
     yield start
@@ -388,7 +381,7 @@ def stuck_script(toy, tmp_path):
 def test_no_worker_outlives_a_killed_parent(stuck_script):
     process, worker = stuck_script("hang with the GIL", 600)
     process.kill()
-    eventually(lambda: not is_running(worker), 30)
+    until(lambda: not is_running(worker), 30)
 
 
 def test_ctrl_c_reaches_the_caller_and_spares_the_worker(stuck_script):
@@ -396,14 +389,14 @@ def test_ctrl_c_reaches_the_caller_and_spares_the_worker(stuck_script):
     os.killpg(process.pid, signal.SIGINT)
     assert process.stdout.readline() == b"KeyboardInterrupt ok\n"
     assert process.wait(30) == 0
-    eventually(lambda: not is_running(worker), 30)
+    until(lambda: not is_running(worker), 30)
 
 
 def test_exit_does_not_wait_for_a_stuck_call(stuck_script):
     process, worker = stuck_script("hang for good", TIMEOUT)
     assert process.stdout.readline() == b"DeviceTimeout ok\n"
     assert process.wait(30) == 0
-    eventually(lambda: not is_running(worker), 30)
+    until(lambda: not is_running(worker), 30)
 
 
 def test_hosts_leave_no_descriptor_thread_or_process(toy):

@@ -64,7 +64,7 @@ CASES = {
     "absent": (plugin("raise gpuhal.NoDriver('looked for libacme')"), "no_driver", "libacme"),
     "newer": (plugin(api=(1, 7)), "incompatible", "API 1.7, but this gpuhal has API 1.0"),
     "older": (plugin(api=(0, 9)), "incompatible", "upgrade the plugin"),
-    "buggy": (plugin("1 / 0"), "failed", "ZeroDivisionError"),
+    "buggy": (plugin("1 / 0"), "failed", "by zero, at site/gpuhal_test_buggy.py:11"),
     "silent": (plugin("pass"), "failed", "gave None"),
     "unimportable": ("import no_such_module", "failed", "no_such_module"),
     "exiting": ("raise SystemExit(4)", "failed", "SystemExit"),

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 import gpuhal
+from support.waiting import until
 
 pytestmark = pytest.mark.gpu
 
@@ -79,13 +80,6 @@ def device(host):
     return host.devices[0]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
 @contextlib.contextmanager
 def matrix_product(host, device):
     confined = [f"{name}={value}" for name, value in host.environment([device]).items()]
@@ -102,7 +96,7 @@ def matrix_product(host, device):
 @pytest.fixture(scope="module", params=["idle", "loaded"])
 def busy(request, host, device):
     if request.param == "idle":
-        wait_until(lambda: device.metrics.read(["utilization_ratio"])["utilization_ratio"] == 0)
+        until(lambda: device.metrics.read(["utilization_ratio"])["utilization_ratio"] == 0)
         yield False
     else:
         with matrix_product(host, device):
@@ -224,6 +218,8 @@ def test_every_other_read_is_a_value_or_a_typed_reason(device):
 def test_it_outlives_a_neighbours_spare_shutdown():
     program = """
 import ctypes, time, gpuhal
+
+from support.waiting import until
 with gpuhal.open("nvml") as host:
     device = host.devices[0]
     with device.metrics.sampler(["power_watts", "sm_active_ratio"]) as sampler:

@@ -12,7 +12,7 @@ import random
 import pytest
 
 import gpuhal
-from support.cudart import eventually
+from support.waiting import until
 
 DATA = random.Random(1).randbytes(4096)
 
@@ -143,7 +143,7 @@ def test_a_closed_buffer_is_freed_once_and_refuses_use(machine, runtime):
 def test_a_dropped_buffer_is_freed_and_makes_room_at_once(machine, runtime):
     for _ in range(20):
         runtime.allocate(3 << 30)  # two do not fit
-    eventually(lambda: machine.used() == 0)
+    until(lambda: machine.used() == 0)
 
 
 def test_a_view_outlives_its_buffer_and_the_runtime(runtime):

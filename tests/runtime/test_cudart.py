@@ -12,7 +12,8 @@ import pytest
 import gpuhal
 from gpuhal.sdk.cuda import CudaRuntime
 from gpuhal_mock.runtime import SimulatedRuntime
-from support.cudart import DEVICES, CudaDevice, Cudart, eventually
+from support.cudart import DEVICES, CudaDevice, Cudart
+from support.waiting import until
 
 SLICE = CudaDevice("0000:17:00.0", "MIG-dddddddd-0000-1111-2222-333333333333", name="A MIG 1g.5gb")
 
@@ -94,7 +95,7 @@ def test_the_callers_device_and_last_error_are_left_alone(cudart, cuda_runtime, 
     assert cudart.library.cudaGetLastError() == error
     assert cudart.current_device() == (chosen or 0)
     assert cudart.contexts() == sorted({1, chosen or 1})
-    eventually(lambda: cudart.objects() == 0)
+    until(lambda: cudart.objects() == 0)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_pinned_memory_is_freed_when_its_last_view_goes(cudart, cuda_runtime):
     runtime.close()
     assert cudart.objects() == 1
     del view
-    eventually(lambda: cudart.objects() == 0)
+    until(lambda: cudart.objects() == 0)
 
 
 def test_nested_profiler_ranges_are_one_and_end_with_an_exception(cudart, cuda_runtime):
@@ -133,7 +134,7 @@ def test_a_close_during_another_threads_copy_frees_after_it(cudart, cuda_runtime
     with ThreadPoolExecutor(1) as pool:
         copying = pool.submit(runtime.copy, found, buffer)
         try:
-            eventually(cudart.copies_waiting)
+            until(cudart.copies_waiting)
             (buffer if closed == "buffer" else runtime).close()
             assert cudart.used_bytes(1) == 4
         finally:
@@ -167,7 +168,7 @@ def test_a_failed_call_is_a_typed_error_and_leaks_nothing(cudart, cuda_runtime, 
     assert (error.call, error.code, error.device) == (f"cuda{call}", code, DEVICES[1].uuid)
     cudart.fail(f"cuda{call}", 0)
     runtime.close()
-    eventually(lambda: cudart.objects() == 0)
+    until(lambda: cudart.objects() == 0)
 
 
 def test_closing_a_dead_devices_runtime_raises_nothing_and_lets_go(cudart, cuda_runtime):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpuhal
-from support.cudart import eventually
+from support.waiting import until
 
 
 def test_work_runs_later_and_in_order(runtime, gate):
@@ -86,7 +86,7 @@ def test_queued_work_keeps_alive_what_the_program_closed_or_dropped(machine, run
     gate.set()
     runtime.synchronize()
     assert result == b"x" * len(result)
-    eventually(lambda: machine.used() == 0)
+    until(lambda: machine.used() == 0)
     result.clear()
 
 
@@ -103,7 +103,7 @@ def test_a_callback_lives_until_it_has_run_and_no_longer(runtime, gate):
     gate.set()
     stream.synchronize()
     assert seen == ["ran"]
-    eventually(lambda: reference() is None)
+    until(lambda: reference() is None)
 
 
 def test_a_callbacks_exception_is_raised_once_and_later_work_runs(runtime):
@@ -124,10 +124,10 @@ def test_a_callback_may_close_things_but_not_use_the_runtime(machine, runtime):
     stream.call(stream.synchronize)
     with pytest.raises(gpuhal.NotSupported, match="callback"):
         stream.synchronize()
-    eventually(lambda: machine.used() == 0)
+    until(lambda: machine.used() == 0)
     kept = runtime.allocate(8)
     stream.call(runtime.close)
-    eventually(lambda: machine.used() == 0)
+    until(lambda: machine.used() == 0)
     with pytest.raises(gpuhal.Closed):
         runtime.copy(kept, b"1")
 
@@ -143,7 +143,7 @@ def test_a_finalizer_may_close_a_buffer_in_the_middle_of_a_call(machine, runtime
     assert machine.used() == 8
     gate.set()
     stream.synchronize()
-    eventually(lambda: machine.used() == 0)
+    until(lambda: machine.used() == 0)
 
 
 def test_wrong_arguments_are_type_errors(runtime):
@@ -178,7 +178,7 @@ def test_threads_that_copy_and_close_at_random_get_right_data_or_closed(runtime)
     with ThreadPoolExecutor(4) as pool:
         workers = [pool.submit(work, seed) for seed in range(4)]
         try:
-            eventually(lambda: len(rounds) > 150 and len(set(rounds)) == 4, seconds=120)
+            until(lambda: len(rounds) > 150 and len(set(rounds)) == 4, seconds=120)
         finally:
             runtime.close()
     assert [worker.result() for worker in workers] == [None] * 4

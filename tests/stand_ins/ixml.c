@@ -56,7 +56,7 @@ PROCESSES(ixmlDeviceGetComputeAllProcesses, nvmlProcessInfo_t, 0, sizeof *rows)
 nvmlReturn_t ixmlDeviceGetBoardPowerUsage(nvmlDevice_t device, unsigned *out)
 {
     ON(device);
-    NEEDS(chip->board_position);
+    NEEDS(chip->board_position || chip->complete);
     int64_t total = 20000;
     for (int n = 0; n < machine->chip_count; n++)
         total += same_board(chip, &machine->chips[n]) ? power_mw(&machine->chips[n]) : 0;

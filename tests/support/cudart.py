@@ -7,7 +7,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
@@ -28,13 +27,6 @@ DEVICES = [
     CudaDevice("0000:3B:00.0", "GPU-aaaaaaaa-0000-1111-2222-333333333333"),
     CudaDevice("0001:3B:00.0", "GPU-bbbbbbbb-0000-1111-2222-333333333333"),
 ]
-
-
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
 
 
 def _include_folder(package, header):

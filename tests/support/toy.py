@@ -128,7 +128,8 @@ class ToyDevice(sdk.BaseDevice):
         ]
 
     def facts(self):
-        return {"toy.handle": lambda: ctypes.c_void_p(1)}
+        unpicklable = type("Text", (str,), {})
+        return {"toy.handle": lambda: ctypes.c_void_p(1), "toy.odd": lambda: unpicklable("text")}
 
     def processes(self):
         self.may_fail("processes")

@@ -13,17 +13,11 @@ import gpuhal
 from support import stand_ins
 from support.command import run_gpuhal
 from support.stand_ins import FORBIDDEN, GIB, LOST, MIB, UNSUPPORTED
+from support.waiting import until
 
 POWER = "nvmlDeviceGetPowerUsage"
 TIMEOUT = 4  # a worker must be able to start in it on a loaded machine
 NOTHING_LIVE = {"inits": 0, "gpm_samples": 0, "event_sets": 0}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def states(host):
@@ -54,7 +48,7 @@ def test_row_01_a_call_that_never_returns_costs_one_device_and_nothing_stacks_be
                 host.device(1).memory.usage()
         assert driver.calls(1)[POWER] < 5
         driver.mend()
-        eventually(lambda: states(host) == ["ok"] * 4)
+        until(lambda: states(host) == ["ok"] * 4)
 
 
 def test_row_01_a_start_that_never_returns_costs_one_plugin_and_exit_does_not_wait():
@@ -115,7 +109,7 @@ def test_row_03_a_crash_in_the_driver_spares_the_caller_and_the_other_devices():
         driver.crash(POWER, chip=2)
         assert states(host) == ["ok", "ok", "failed", "ok"]
         driver.mend()
-        eventually(lambda: states(host) == ["ok"] * 4)
+        until(lambda: states(host) == ["ok"] * 4)
 
 
 @pytest.mark.parametrize("status", [LOST, stand_ins.UNKNOWN])
@@ -475,3 +469,12 @@ def test_row_26_xids_are_judged_by_class_and_there_is_a_way_back():
         ]
         host.device(1).events.acknowledge()
         assert states(host) == ["ok", "ok", "failed", "ok"]
+
+
+@pytest.mark.parametrize("vendor", ["nvml", "ixml"])
+@pytest.mark.parametrize("sick", [1, 2])
+def test_a_chip_whose_every_call_crashes_fails_no_neighbour(vendor, sick):
+    driver = getattr(stand_ins, vendor)(links="pairs")
+    driver.crash("*", chip=sick)
+    with gpuhal.open(driver.plugin, isolated=True) as host:
+        assert states(host) == ["failed" if number == sick else "ok" for number in range(4)]

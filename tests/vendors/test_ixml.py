@@ -27,12 +27,13 @@ def test_power_is_in_watts_and_memory_utilization_is_not_passed_on(driver, host)
         "power_watts": 190,
         "power_limit_watts": 200,
         "power_limit_min_watts": 100,
-        "board_power_watts": 230,  # from the other chip: this one does not answer
         "utilization_ratio": 1,
         "memory_used_bytes": 25 * GIB + 116 * MIB,
         "clock_sm_hertz": 1600e6,
     }
     assert {name: read.metrics[name] for name in expected} == expected
+    assert read.missing["board_power_watts"] == "not_supported"  # only the other chip answers
+    assert host.snapshot().devices[1].metrics["board_power_watts"] == 230
     assert read.missing["memory_utilization_ratio"] == "not_supported"
     assert (read.vendor, read.device_file) == ("iluvatar", "/dev/iluvatar1")
     assert host.environment([0])["IX_VISIBLE_DEVICES"] == read.uuid

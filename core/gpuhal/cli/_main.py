@@ -146,7 +146,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:
         return 0  # the reader has what it wanted, as with `| head`
-    except (ValueError, NoSuchDevice, OSError) as error:
+    except OSError as error:
+        message(
+            f"{error.filename}: {error.strerror}"
+            if error.filename
+            else error.strerror or str(error)
+        )
+        return 2
+    except (ValueError, NoSuchDevice) as error:
         message(str(error))
         return 2
     except GpuHalError as error:

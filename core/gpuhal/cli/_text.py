@@ -9,6 +9,8 @@ import os
 import sys
 from collections.abc import Iterable
 
+from gpuhal.model.text import printable as without_controls
+
 DEFAULT_COLUMNS = 80
 
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
@@ -16,8 +18,7 @@ _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 
 def printable(text: str) -> str:
     """The text with what could steer a terminal, or what the locale lacks, spelt out."""
-    if not text.isprintable():
-        text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    text = without_controls(text)
     if text.isascii():
         return text
     encoding = sys.stdout.encoding or "utf-8"

@@ -13,6 +13,7 @@ import attrs
 from gpuhal.model import codec
 from gpuhal.model.errors import InputError, unknown_name
 from gpuhal.model.records import DeviceInfo
+from gpuhal.model.text import decode_saved
 
 T = TypeVar("T")
 Path = str | os.PathLike[str]
@@ -88,7 +89,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
             content = file.read(_LARGEST_BYTES + 1)
         if len(content) > _LARGEST_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        data: dict[str, Any] = tomllib.loads(content.decode("utf-8-sig"))
+        data: dict[str, Any] = tomllib.loads(decode_saved(content))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

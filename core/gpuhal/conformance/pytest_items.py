@@ -9,11 +9,12 @@ from typing import Any
 import pytest
 from attrs import evolve
 
-from gpuhal.conformance.formats.summary import describe_failure, printable
+from gpuhal.conformance.formats.summary import describe_failure
 from gpuhal.conformance.options import checked_options
 from gpuhal.conformance.plan import Task, all_tasks
 from gpuhal.conformance.report import Report, Verdict
 from gpuhal.conformance.runner import run_with
+from gpuhal.model.text import printable
 
 
 class SuiteCollector(pytest.Collector):

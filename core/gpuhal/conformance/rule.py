@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-import traceback
 from collections.abc import Callable, Generator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from attrs import frozen
 
 from gpuhal.conformance.report import Result, Verdict
+from gpuhal.host.blame import place_of
 from gpuhal.model.enums import Capability, Reason
 from gpuhal.model.errors import GpuHalError, NoData, NoPermission, NotSupported
 
@@ -31,8 +30,6 @@ Stage = Literal["start", "read", "lifetime", "active", "load", "write"]
 Scope = Literal["plugin", "device", "chip"]
 
 _RETRY_SECONDS = 0.05
-_GPUHAL, _PYTHON = Path(__file__).parents[1], Path(traceback.__file__).parent
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 _CAUSES = {
     Reason.INVALID: "a wrong scale, or a driver's placeholder passed on as a value",
@@ -51,18 +48,8 @@ class Failure(Exception):
 
     @classmethod
     def from_error(cls, what: str, error: GpuHalError) -> Failure:
-        seen = f"{type(error).__name__}: {error.detail}{_place(error.__cause__)}"
+        seen = f"{type(error).__name__}: {error.detail}{place_of(error.__cause__)}"
         return cls(what, seen, _CAUSES.get(error.reason, ""))
-
-
-def _place(error: BaseException | None) -> str:
-    """The last line outside gpuhal and Python's own library that the exception passed through."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__) if error else ()):
-        path = Path(frame.filename)
-        is_python = path.is_relative_to(_PYTHON) and _PACKAGE_FOLDERS.isdisjoint(path.parts)
-        if path.is_absolute() and not is_python and not path.is_relative_to(_GPUHAL):
-            return f", at {path.parent.name}/{path.name}:{frame.lineno}"
-    return ""
 
 
 class NotRun(Exception):
@@ -115,7 +102,7 @@ class Rule:
         except GpuHalError as error:
             return self.failed(device_id, Failure.from_error("every call to succeed", error))
         except Exception as error:
-            seen = f"{type(error).__name__}: {error}{_place(error)}"
+            seen = f"{type(error).__name__}: {error}{place_of(error)}"
             cause = "the plugin gave a value of the wrong type, or a name that it does not declare"
             return self.failed(device_id, Failure("results of the documented types", seen, cause))
 

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from gpuhal.conformance.formats.summary import printable
 from gpuhal.conformance.interruption import deferred_signals
 from gpuhal.conformance.options import Options
 from gpuhal.conformance.plan import STARTING, Task, Undo, tasks_for
@@ -17,6 +16,7 @@ from gpuhal.conformance.rule import Failure
 from gpuhal.conformance.rules import RULES
 from gpuhal.model.errors import InputError
 from gpuhal.model.records import DeviceInfo, PluginStatus
+from gpuhal.model.text import printable
 
 Progress = Callable[[int, int], object]
 

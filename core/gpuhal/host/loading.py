@@ -11,7 +11,7 @@ import pluggy
 
 from gpuhal.host.discovery import PluginSpec
 from gpuhal.model.enums import PluginState
-from gpuhal.model.errors import InputError, NoDriver, as_gpuhal_error
+from gpuhal.model.errors import GpuHalError, InputError, NoDriver, as_gpuhal_error
 from gpuhal.model.metrics import MetricSpec
 from gpuhal.model.records import PluginStatus
 from gpuhal.model.settings import SettingSpec
@@ -55,7 +55,8 @@ def load(spec: PluginSpec) -> Loaded:
         manager = register(spec)
         info = manager.hook.gpuhal_describe()
         if not isinstance(info, PluginInfo):
-            raise TypeError(f"gpuhal_describe gave {info!r}, not a PluginInfo")
+            stage = ""
+            raise TypeError(f"gpuhal_describe lacks @sdk.hookimpl, or gave {info!r} for PluginInfo")
         if not (spec.named or info.automatic):
             return Loaded(Started(None))
         if refusal := _incompatibility(info.api):
@@ -66,7 +67,10 @@ def load(spec: PluginSpec) -> Loaded:
     except NoDriver as error:
         return Loaded(Started(status_of(spec, PluginState.NO_DRIVER, str(error))))
     except (Exception, SystemExit) as error:
-        cause = str(as_gpuhal_error(error))
+        from gpuhal.host.blame import place_of
+
+        is_a_bug = not isinstance(error, GpuHalError)
+        cause = f"{as_gpuhal_error(error)}{place_of(error) if is_a_bug else ''}"
         status = status_of(spec, PluginState.FAILED, f"{stage}: {cause}" if stage else cause)
         return Loaded(Started(status, bad_input=isinstance(error, InputError)))
 

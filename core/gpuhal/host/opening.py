@@ -70,7 +70,7 @@ def open_host(
 
     `fork` starts workers sooner, and is safe only in a young process with one thread.
     Without `strict`, a named plugin that does not start is a status like any other.
-    Without `reap`, closing kills the workers but does not wait, which suits a process about to end.
+    Without `reap`, closing does not wait for the workers, which suits a process about to end.
     """
     if timeout is not None:
         check_seconds("timeout", timeout)

@@ -9,7 +9,7 @@ from typing import Any
 from attrs import evolve
 
 from gpuhal.model import codec
-from gpuhal.model.enums import Capability, EventKind, PeerAccess, ThrottleReason
+from gpuhal.model.enums import Capability, EventKind, PeerAccess, Reason, ThrottleReason
 from gpuhal.model.errors import DriverError, InvalidReading
 from gpuhal.model.health import Health
 from gpuhal.model.metrics import METRICS
@@ -25,7 +25,7 @@ from gpuhal.model.records import (
     RemappedRows,
     RetiredPages,
 )
-from gpuhal.model.sample import Details
+from gpuhal.model.sample import Details, Missing
 from gpuhal.model.settings import Choices, SettingState
 from gpuhal.sdk.values import plausible
 
@@ -72,6 +72,20 @@ def _process(value: Any) -> Process:
     return process
 
 
+def _details(value: Any) -> Details:
+    """One fact that JSON cannot hold costs that fact alone."""
+    import json
+
+    values, missing = {}, dict(_a(Details)(value).missing)
+    for name, fact in value.items():
+        try:
+            json.dumps(fact, allow_nan=False)
+            values[name] = fact
+        except (TypeError, ValueError) as error:
+            missing[name] = Missing(Reason.DRIVER_ERROR, f"the result is not plain data: {error}")
+    return Details(values, missing)
+
+
 def _text_mapping(value: Any) -> dict[str, str]:
     return {_a(str)(key): _a(str)(item) for key, item in _a(Mapping)(value).items()}
 
@@ -84,7 +98,7 @@ _CHECKS: dict[str, Check] = {
     "environment": _text_mapping,
     "processes": _each(tuple, _process),
     "health": _record(Health),
-    "details": _a(Details),
+    "details": _details,
     "clock.current_hertz": _hertz,
     "clock.max_hertz": _hertz,
     "clock.supported_hertz": _each(tuple, _hertz),

@@ -54,6 +54,15 @@ def encode(value: object) -> Json:
     }
 
 
+def loads(text: str | bytes) -> Json:
+    import json
+
+    try:
+        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not a whole JSON document: {error}") from None
+
+
 def decode(record: type[T], data: Json, path: str) -> T:
     """Build `record` from JSON values. An InputError names the key that is wrong."""
     return cast(T, _decode(record, data, path))

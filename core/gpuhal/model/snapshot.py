@@ -70,12 +70,7 @@ class Snapshot(Record):
     @classmethod
     def from_json(cls, text: str | bytes) -> Snapshot:
         """Read any format up to this release's. Unknown keys and enum values are tolerated."""
-        import json
-
-        try:
-            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"not a whole JSON document: {error}") from None
+        data = codec.loads(text)
         if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
             raise InputError('not a gpuhal snapshot: it has no "format" number')
         if data["format"] > FORMAT:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
@@ -41,10 +40,7 @@ def read_juice(text: str | bytes, *, count_use: bool = True) -> Snapshot:
 
     Without `count_use` all memory is taken to be free, as it must be to book running jobs again.
     """
-    try:
-        data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not a whole JSON document: {error}") from None
+    data = codec.loads(text)
     if not isinstance(data, list) or not data:
         raise InputError("a Juice GPU set is a JSON array of one or more GPUs")
     devices = tuple(_device(each, position, count_use) for position, each in enumerate(data))

@@ -1,5 +1,6 @@
 """For plugin authors. Records and errors come from `gpuhal` itself."""
 
+from gpuhal.model.text import decode_saved
 from gpuhal.model.version import API_VERSION
 from gpuhal.sdk import sysfs
 from gpuhal.sdk.clibrary import CLibrary, Out, Text
@@ -36,6 +37,7 @@ __all__ = [
     "TableClock",
     "TableMemory",
     "Text",
+    "decode_saved",
     "hookimpl",
     "sysfs",
 ]

@@ -30,6 +30,8 @@ class BaseDevice(ABC):
     Leave the driver alone in `__init__`, so that one sick device cannot stop its neighbours.
     """
 
+    __info: DeviceInfo | None = None
+
     def __init__(self) -> None:
         self.metrics: Metric = ReadTable(self.rows)
         self.clock: Clock = TableClock(self)
@@ -38,7 +40,6 @@ class BaseDevice(ABC):
         self.events: EventQueue | None = None
         self.settings: SettingTable | None = None
         self.runtime: Runtime | None = None
-        self.__info: DeviceInfo | None = None
 
     @abstractmethod
     def identify(self) -> DeviceInfo:
@@ -67,6 +68,8 @@ class BaseDevice(ABC):
     def info(self) -> DeviceInfo:
         # Not functools.cached_property: before Python 3.12 its one lock spans all devices.
         if self.__info is None:
+            if not hasattr(self, "runtime"):
+                raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__()")
             self.__info = self.identify()
         return self.__info
 

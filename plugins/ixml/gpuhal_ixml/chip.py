@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from gpuhal import Action, DriverError, Finding, NotSupported, Process, Severity
+from gpuhal import Action, DriverError, Finding, Process, Severity
 from gpuhal.sdk import Field, Group, Row, SettingTable
 from gpuhal.sdk.cuda import CudaRuntime
 from gpuhal.sdk.nvml_like import (
@@ -24,7 +24,7 @@ from gpuhal.sdk.nvml_like import (
     threshold,
 )
 from gpuhal_ixml import cudart
-from gpuhal_ixml.topology import IluvatarTopology, sibling
+from gpuhal_ixml.topology import IluvatarTopology
 
 _DEVICE_FILES = "/dev/iluvatar"
 _ALL_PROCESSES = [("ixmlDeviceGetComputeAllProcesses", (32,))]
@@ -73,7 +73,8 @@ class IluvatarChip(NvmlLikeChip):
     def rows(self) -> Iterator[Row | Group]:
         yield self.utilization_row(utilization_ratio="gpu")  # `memory` is how full, not how busy
         yield self.row("power_watts", 1, "nvmlDeviceGetPowerUsage")
-        yield Row(self._board_power, {"board_power_watts": 1})
+        # One chip may not answer. Asking its sibling would let that chip's hang fail this one.
+        yield self.row("board_power_watts", 1, "ixmlDeviceGetBoardPowerUsage")
         yield self.row("power_limit_watts", _limit_watts, "nvmlDeviceGetEnforcedPowerLimit")
         yield self.row("power_limit_watts", _limit_watts, "nvmlDeviceGetPowerManagementLimit")
         yield from self.power_limit_rows(_limit_watts)
@@ -120,17 +121,6 @@ class IluvatarChip(NvmlLikeChip):
     def units(self, kind: str) -> Collection[int]:
         # No call counts the engines, so each one's own status has to decide.
         return super().units(kind) if kind == "link" else range(8)
-
-    def _board_power(self) -> int:
-        def from_sibling() -> int:
-            other = sibling(self) if self.topology.board().multi_chip else None
-            if other is None:
-                raise NotSupported("this device does not report its board's power")
-            return other.number(symbol)
-
-        # It may be that only one chip of a board answers.
-        symbol = "ixmlDeviceGetBoardPowerUsage"
-        return first_supported(partial(self.number, symbol), from_sibling)
 
     def _link_ports(self) -> dict[str, list[list[int]]]:
         ports = {str(it.info.pci_address): self.topology.ports_to(it) for it in self.neighbours}

@@ -54,13 +54,14 @@ class IluvatarTopology(NvmlLikeTopology):
         return Board(id=id_, multi_chip=position is not None or bool(marked), position=position)
 
     def _named_after_first_chip(self, position: int | None) -> str:
-        first = (sibling(self.device) if position else None) or self.device
+        first = (_sibling(self.device) if position else None) or self.device
         return str(first.info.pci_address or f"#{first.index}")
 
 
-def sibling(chip: NvmlLikeChip) -> NvmlLikeChip | None:
+def _sibling(chip: NvmlLikeChip) -> NvmlLikeChip | None:
     """The board's other chip, which has a neighbouring index."""
-    for other in chip.neighbours:
+    # The likelier one first, so that a sick chip on another board is not touched.
+    for other in sorted(chip.neighbours, key=lambda other: other.index != chip.index ^ 1):
         try:
             if abs(other.index - chip.index) == 1 and chip.topology.on_same_board(other):
                 return other

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuhal import InputError, sdk
+from gpuhal.sdk import decode_saved
 from gpuhal_mock import PROFILES, checks
 from gpuhal_mock.changes import FAULTS, FIRST_PID, Change, parse_change
 from gpuhal_mock.checks import Mistake, list_of, number, one_of, under, whole
-from gpuhal_mock.encodings import decode
 from gpuhal_mock.layout import GROUP_KEYS, MOST_DEVICES, Seat, lay_out
 
 if sys.version_info >= (3, 11):
@@ -59,7 +59,7 @@ def read_profile(source: str) -> str:
         raise InputError(f"{source}: {getattr(error, 'strerror', error)}") from None
     if len(content) > _MOST_BYTES:
         raise InputError(f"{source}: a profile is at most {_MOST_BYTES >> 20} MiB")
-    return decode(content)
+    return decode_saved(content)
 
 
 def parse_profile(text: str, source: str, seed: int | None = None) -> Profile:

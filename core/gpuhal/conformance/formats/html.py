@@ -7,6 +7,7 @@ from typing import Any
 from gpuhal.conformance.formats import summary
 from gpuhal.conformance.report import Report
 from gpuhal.conformance.rules import CHAPTERS
+from gpuhal.model.text import printable
 
 
 def require_jinja() -> Any:
@@ -22,7 +23,7 @@ def require_jinja() -> Any:
 def _as_text(value: object) -> object:
     if hasattr(value, "__html__"):  # a macro's output, which is escaped already
         return value
-    return "\N{EN DASH}" if value is None else summary.printable(value)
+    return "\N{EN DASH}" if value is None else printable(value)
 
 
 def render(report: Report) -> str:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gpuhal.conformance.formats.summary import describe_failure, printable
+from gpuhal.conformance.formats.summary import describe_failure
 from gpuhal.conformance.report import Report, Verdict
+from gpuhal.model.text import printable
 
 
 def _add(parent: Element, tag: str, **attributes: object) -> Element:

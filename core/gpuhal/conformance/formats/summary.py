@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gpuhal.conformance.report import Report, Result, Verdict
+from gpuhal.model.text import printable
 
 _WORST_FIRST = (
     Verdict.FAILED,
@@ -14,11 +15,6 @@ _WORST_FIRST = (
     Verdict.NOT_RUN,
     Verdict.UNSUPPORTED,
 )
-
-
-def printable(text: object) -> str:
-    """The text with control characters spelt out, so that it steers no terminal or parser."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
 
 
 def caveats(report: Report) -> Iterator[str]:

@@ -10,11 +10,11 @@ from gpuhal.conformance.formats.summary import (
     caveats,
     describe_failure,
     overall,
-    printable,
     subject,
     tally,
 )
 from gpuhal.conformance.report import Report, Result, Verdict
+from gpuhal.model.text import printable
 
 _IN_FULL = 2  # for each rule; its other devices are only named
 

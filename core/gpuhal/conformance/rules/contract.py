@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import pickle
 from collections.abc import Callable
 from functools import partial
@@ -98,7 +97,3 @@ def details_are_plain(device: Device, bench: Bench) -> None:
         # A driver may well call a brand or an architecture unknown.
         real = not absent or str(value).lower() == "unknown"
         expect(real, f"a real value for {name}, or a reason", repr(value))
-        try:
-            json.dumps(value, allow_nan=False)
-        except (TypeError, ValueError) as error:
-            raise Failure(f"a value for {name} that JSON can hold", error) from None

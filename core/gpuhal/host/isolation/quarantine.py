@@ -18,7 +18,7 @@ from gpuhal.model.errors import DeviceTimeout, DriverError, GpuHalError
 
 _FIRST_RETRY_SECONDS = 0.5
 _FIRST_RETRY_AFTER_HANG_SECONDS = 5
-_LONGEST_RETRY_SECONDS = 30
+_LONGEST_RETRY_SECONDS = 10
 _BYSTANDER_RETRY_LIMIT_SECONDS = 1  # so that the real culprit does not keep the others waiting
 
 

@@ -23,6 +23,7 @@ from gpuhal.integrations.prometheus.series import (
 )
 from gpuhal.model.metrics import METRICS
 from gpuhal.model.snapshot import DeviceSnapshot, Snapshot, identity_fields
+from gpuhal.model.text import printable
 
 DEFAULT_METRICS = (
     *(spec.name for spec in METRICS.values() if spec.cheap),
@@ -77,8 +78,8 @@ class Collector:
         families: dict[str, Any] = {}
         for (name, meaning, kind), labels, value in self._series():
             if name not in families:
-                families[name] = self._client.Metric(name, _text(meaning), kind)
-            texts = {label: _text(it) for label, it in labels.items() if it not in (None, "")}
+                families[name] = self._client.Metric(name, printable(meaning), kind)
+            texts = {label: printable(it) for label, it in labels.items() if it not in (None, "")}
             sample = f"{name}_total" if kind == "counter" else name
             families[name].add_sample(sample, texts, float(value))
         return list(families.values())
@@ -117,14 +118,6 @@ class Collector:
             plugins=self._host.plugins,
             devices=tuple(DeviceSnapshot(**identity_fields(it.info)) for it in self._host.devices),
         )
-
-
-def _text(value: object) -> str:
-    """The client escapes quotes and backslashes, but fails on bytes that are not UTF-8."""
-    text = str(value)
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import re
 import stat
 
 from gpuhal import InputError
-from gpuhal_mock.encodings import decode
+from gpuhal.sdk import decode_saved
 from gpuhal_mock.replay.recording import MOST_BYTES
 
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9")
@@ -17,7 +17,7 @@ _LINE_ENDS = re.compile(r"\r\r?\n?")
 
 def read_text(path: str) -> str:
     """The text with plain line ends, and without byte-order marks and colour codes."""
-    text = decode(_read(path)).rstrip("\0\x1a")
+    text = decode_saved(_read(path)).rstrip("\0\x1a")
     if "\0" in text:
         raise InputError("it is not a text file")
     text = _LINE_ENDS.sub("\n", _TERMINAL_CODES.sub("", text))

@@ -1,4 +1,4 @@
-"""Turns a saved file into text, in whichever encoding an editor or a shell chose."""
+"""Text from outside: reading it from a saved file, and showing it safely."""
 
 from __future__ import annotations
 
@@ -12,7 +12,16 @@ _MARKS = (
 )
 
 
-def decode(data: bytes) -> str:
+def printable(value: object) -> str:
+    """The value as text, with control characters spelt out, so that it steers nothing."""
+    text = str(value)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def decode_saved(data: bytes) -> str:
+    """A saved file's text, in whichever encoding an editor or a shell chose."""
     return _decode(data).lstrip("\ufeff")
 
 
