@@ -107,7 +107,7 @@ def test_a_pipe_gets_whole_rows(cli, odd):
 
 
 def test_an_ascii_locale_gets_escapes(odd):
-    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
     result = run_gpuhal("-p", odd("天"), "processes", env=env)
     assert result.returncode == 0
     assert r"\u5929" in result.stdout
