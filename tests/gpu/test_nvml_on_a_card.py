@@ -218,8 +218,6 @@ def test_every_other_read_is_a_value_or_a_typed_reason(device):
 def test_it_outlives_a_neighbours_spare_shutdown():
     program = """
 import ctypes, time, gpuhal
-
-from support.waiting import until
 with gpuhal.open("nvml") as host:
     device = host.devices[0]
     with device.metrics.sampler(["power_watts", "sm_active_ratio"]) as sampler:
