@@ -11,7 +11,7 @@ from attrs import frozen
 
 from gpuhal.conformance.files import Order, Path, Waiver, read_order, read_waivers
 from gpuhal.host.discovery import select
-from gpuhal.host.parts import check_seconds
+from gpuhal.host.parts import check_timeout
 from gpuhal.model.enums import Capability
 from gpuhal.model.errors import unknown_name
 from gpuhal.model.metrics import METRICS
@@ -68,9 +68,7 @@ def checked_options(
     waivers: Path | None = None,
     only: Iterable[str] = (),
 ) -> Options:
-    check_seconds("timeout", timeout)
-    if not timeout:
-        raise ValueError("timeout must be more than 0 seconds")
+    check_timeout(timeout)
     named = [spec for spec in select(plugins) if spec.named]
     chosen = _names(only)
     return Options(

@@ -20,9 +20,8 @@ from gpuhal.host.requests import Request
 from gpuhal.host.sampling import PATIENCE_SECONDS
 from gpuhal.host.session import PairLinks
 from gpuhal.model.errors import Closed, GpuHalError
-from gpuhal.model.lookup import find_device
+from gpuhal.model.lookup import DeviceKey, find_device
 from gpuhal.model.metrics import MetricSpec
-from gpuhal.model.pci import PciAddress
 from gpuhal.model.records import Link, PluginStatus
 from gpuhal.model.settings import SettingSpec
 from gpuhal.model.snapshot import DeviceSnapshot, Snapshot
@@ -102,7 +101,7 @@ class Host:
         """The latest that any thread took, without waiting for a driver. Mind its `taken_at`."""
         return self._last_snapshot
 
-    def device(self, key: int | str | PciAddress) -> Device:
+    def device(self, key: DeviceKey) -> Device:
         """A chip or a partition, by position, id, UUID, PCI address or unique prefix of an id."""
         self._gate.check()
         return find_device(key, self._devices, self._partitions)
@@ -145,7 +144,7 @@ class Host:
         seconds = min(timeout or math.inf, self._timeout or math.inf)
         if window_seconds:
             began = time.monotonic()
-            self._survey(names, seconds / 2, whole=True)  # the two reads share the timeout
+            self._survey(names, seconds / 2, whole=False)  # the two reads share the timeout
             seconds = max(seconds - (time.monotonic() - began), seconds / 10)
             time.sleep(window_seconds)
         self._last_snapshot = snapshot = self._take_snapshot(names, seconds)
@@ -164,8 +163,8 @@ class Host:
         self.close()
 
     def _hosted(self, device: Device | int | str) -> HostedDevice:
-        named = isinstance(device, int | str | PciAddress)
-        return hosted_by(self._gate, self.device(device) if named else device)  # type: ignore[arg-type]
+        found = self.device(device) if isinstance(device, DeviceKey) else device
+        return hosted_by(self._gate, found)
 
     def _partitions(self) -> list[HostedDevice]:
         found: list[HostedDevice] = []

@@ -15,7 +15,7 @@ from gpuhal.host.discovery import PluginSpec, select
 from gpuhal.host.host import Host, side_by_side
 from gpuhal.host.lifetime import Gate
 from gpuhal.host.loading import Started, status_of
-from gpuhal.host.parts import check_seconds
+from gpuhal.host.parts import check_timeout
 from gpuhal.host.plugin import Plugin
 from gpuhal.host.requests import Channel, Ref, Request
 from gpuhal.host.session import Session, identity_of
@@ -73,9 +73,7 @@ def open_host(
     Without `reap`, closing does not wait for the workers, which suits a process about to end.
     """
     if timeout is not None:
-        check_seconds("timeout", timeout)
-        if not timeout:
-            raise ValueError("timeout must be more than 0 seconds")
+        check_timeout(timeout)
     overrides = dict(overrides or {})
     parse_overrides(overrides)
     deadline = time.monotonic() + (timeout or math.inf)

@@ -54,6 +54,12 @@ def check_seconds(name: str, seconds: float) -> None:
         raise ValueError(f"{name} must be a number of seconds, 0 or more, not {seconds!r}")
 
 
+def check_timeout(timeout: float) -> None:
+    check_seconds("timeout", timeout)
+    if not timeout:
+        raise ValueError("timeout must be more than 0 seconds")
+
+
 def hosted_by(gate: Gate, device: object) -> HostedDevice:
     """The device, if it belongs to the open host that has this gate."""
     gate.check()

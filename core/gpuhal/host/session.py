@@ -186,10 +186,9 @@ class Session:
         sampler = self._numbered.get(number)
         return (sampler or self._numbered.setdefault(number, self.sampler(ref, names))).read()
 
-    def _drop_sampler(self, ref: Ref, *numbers: int) -> None:
-        for number in numbers:
-            if sampler := self._numbered.pop(number, None):
-                sampler.release(0)
+    def _drop_sampler(self, ref: Ref, number: int) -> None:
+        if sampler := self._numbered.pop(number, None):
+            sampler.release(0)
 
     def _snapshot_sampler(self, ref: Ref, names: tuple[str, ...]) -> GuardedSampler:
         """Kept between snapshots, which makes them quick and gives their rates a baseline."""
@@ -198,7 +197,7 @@ class Session:
             kept = self._for_snapshots.setdefault(ref, {})
             sampler = kept[names] = kept.pop(names, sampler)
             if len(kept) > _SNAPSHOT_SAMPLERS_KEPT:
-                del kept[next(iter(kept))]  # freed once any read of it has ended
+                del kept[next(iter(kept))]  # not closed, as a read may be in it: it is collected
         return sampler
 
     def _snapshot(

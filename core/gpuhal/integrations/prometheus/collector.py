@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from gpuhal.host.host import Host
-from gpuhal.host.parts import check_seconds, known_names
+from gpuhal.host.parts import check_timeout, known_names
 from gpuhal.integrations._shared import import_extra
 from gpuhal.integrations.prometheus import dcgm
 from gpuhal.integrations.prometheus.series import (
@@ -54,9 +54,7 @@ class Collector:
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
         self._client = import_extra("prometheus_client", "prometheus")
-        check_seconds("timeout", timeout)
-        if not timeout:
-            raise ValueError("timeout must be more than 0 seconds")
+        check_timeout(timeout)
         catalogue = host.metric_catalogue
         if metrics is None:
             metrics = [*DEFAULT_METRICS, *(it.name for it in catalogue.values() if it.cheap)]
