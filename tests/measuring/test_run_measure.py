@@ -57,9 +57,26 @@ def test_a_sick_driver_does_not_cost_the_job(driver, words, tmp_path, fault):
     assert not read_leases(tmp_path / "l.db")
 
 
-@pytest.mark.parametrize(("name", "code"), [("absent", 127), ("not-executable", 126)])
-def test_a_command_that_cannot_start_has_no_figures(words, tmp_path, name, code):
-    (tmp_path / "not-executable").touch()
-    done = run_gpuhal(*words, tmp_path / name)
+@pytest.mark.parametrize(
+    ("content", "mode", "code", "cause"),
+    [
+        (None, None, 127, "No such file"),
+        ("#!/bin/sh\n", 0o644, 126, "Permission denied"),
+        ("#!/bin/sh\r\n", 0o755, 127, "the interpreter that it names was not found"),
+        ("\0", 0o755, 126, "Exec format error"),
+    ],
+)
+def test_a_command_that_cannot_start_has_no_figures(words, tmp_path, content, mode, code, cause):
+    program = tmp_path / "program"
+    if content:
+        program.write_text(content)
+        program.chmod(mode)
+    done = run_gpuhal(*words, program)
     (line,) = done.stderr.splitlines()
-    assert done.returncode == code and "cannot run" in line
+    assert done.returncode == code and "cannot run" in line and cause in line
+    assert not read_leases(tmp_path / "l.db")
+
+
+def test_a_job_that_itself_gives_the_code_of_an_absent_command_has_figures(words):
+    done = run_gpuhal(*words, "sh", "-c", "exit 127")
+    assert done.returncode == 127 and "NVIDIA H100" in done.stderr

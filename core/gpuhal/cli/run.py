@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import os
 import shlex
-import shutil
 import sys
 from pathlib import Path
 
@@ -80,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
             message(simulated)
         on_failure.pop_all()
     measuring = None
-    if arguments.measure and shutil.which(command[0]):  # Otherwise the job will not start.
+    if arguments.measure:
         from gpuhal.cli._measured_job import measured_job
 
         measuring = measured_job(arguments, ids, _report)

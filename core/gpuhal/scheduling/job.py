@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,6 +20,10 @@ _OTHERS_PASSED_ON = ("SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGC
 _CHECK_SECONDS = 1
 
 
+class _NeverStarted(Exception):
+    """Tells `around_job` that there was no job."""
+
+
 def run_job(
     lease: Lease,
     command: Sequence[str],
@@ -30,19 +35,25 @@ def run_job(
 
     `env` is added to its environment. The lease is released, unless the command has left processes,
     which then keep it. `report` is given what a person should know. `around_job` is entered
-    after the last fork and before the command starts, so it may run threads.
+    after the last fork and before the command starts, so it may run threads. It is left by an
+    exception if the command could not be started.
     It takes over the process's signals for good, so it suits only a process with no other work.
     """
     watched = {signal.Signals[name] for name in (*_FROM_TERMINALS, *_OTHERS_PASSED_ON, "SIGCHLD")}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     gate, opener = os.pipe()
-    become_job = partial(_exec_when_told, command, {**os.environ, **env}, gate, mask, report)
+    # A job may itself exit with 126 or 127, so the code does not show that `exec` failed.
+    failure_reader, failure_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    environment = {**os.environ, **env}
+    become_job = partial(_exec_when_told, command, environment, gate, failure_writer, mask, report)
     reaper = Reaper(lease, become_job, close=opener)
     os.close(gate)
+    os.close(failure_writer)
     main = threading.get_ident()
     for number in watched:  # for a signal that lands on a thread that a driver left behind
         signal.signal(number, lambda number, _: signal.pthread_kill(main, number))
-    with contextlib.ExitStack() as while_it_runs:
+    with contextlib.suppress(_NeverStarted), contextlib.ExitStack() as while_it_runs:
+        failures = while_it_runs.enter_context(open(failure_reader, "rb", buffering=0))
         try:
             # The job starts only once the ledger names it, so it never runs without its lease.
             lease._hand_over([reaper.pid, reaper.job])
@@ -51,6 +62,8 @@ def run_job(
         finally:
             os.close(opener)
             code = _supervise(reaper, watched, lease, report)
+        if failures.read(1):
+            raise _NeverStarted
     if reaper.has_left_processes():
         report(f"the command has left processes running, which keep lease {lease.id}")
         return code
@@ -65,6 +78,7 @@ def _exec_when_told(
     command: Sequence[str],
     environment: Mapping[str, str],
     gate: int,
+    failure_writer: int,
     mask: Iterable[int],
     report: Callable[[str], None],
 ) -> NoReturn:
@@ -80,9 +94,17 @@ def _exec_when_told(
             os.execvpe(command[0], list(command), environment)
     except (OSError, ValueError) as error:
         code = 127 if isinstance(error, FileNotFoundError | ValueError) else 126
-        report(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}")
+        report(f"cannot run {command[0]!r}: {_why_not_started(command[0], error)}")
+        os.write(failure_writer, b"!")
     finally:
         os._exit(code)
+
+
+def _why_not_started(program: str, error: Exception) -> str:
+    """The kernel gives the same error for an absent program as for its absent interpreter."""
+    if isinstance(error, FileNotFoundError) and shutil.which(program):
+        return "the interpreter that it names was not found"
+    return str(getattr(error, "strerror", error))
 
 
 def _supervise(
