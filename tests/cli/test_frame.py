@@ -1,6 +1,7 @@
 """What all the commands share: options, exit codes, and text that stays text."""
 
 import csv
+import gc
 import io
 import json
 import re
@@ -231,3 +232,8 @@ def test_a_sick_device_is_asked_once_and_the_others_are_read(toy, tmp_path, faul
 def test_a_sound_machine_passes_though_the_standard_streams_are_closed(closed):
     script = f'"$@" -p mock:laptop health {closed}'
     assert subprocess.run(["sh", "-c", script, "sh", *GPUHAL], capture_output=True).returncode == 0
+
+
+def test_a_program_that_calls_main_keeps_its_garbage_collector(cli):
+    assert cli("-p", "mock", "list").code == 0
+    assert gc.isenabled()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 from collections.abc import Mapping
 
 from gpuhal.cli import _host
@@ -23,6 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.owns_process:
+        gc.disable()  # The process ends in a moment, and a collection is slow in a forked worker.
     with _host.open_from(arguments, reap=False) as host:
         _host.explain_absences(host)
         chosen = _host.chosen_devices(host, _host.device_keys(arguments))
